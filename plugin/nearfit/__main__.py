@@ -1,0 +1,3 @@
+from nearfit.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""`nearfit demo`: the real plugin, on a machine and under a kubelet that are simulated."""

@@ -1,0 +1,86 @@
+"""The command line. Each command imports what it needs only when it runs."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from nearfit import __version__
+from nearfit.config.settings import OPTIONS, Settings, load_settings
+from nearfit.core.errors import NearfitError
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def _takes(*keys: str, **defaults: str) -> Callable[[_Command], _Command]:
+    """Adds these settings' flags, and --config. Click only collects their text."""
+
+    def add(command: _Command) -> _Command:
+        for key in reversed(keys):
+            option = OPTIONS[key]
+            text = f"{option.help}  [default: {defaults.get(key.replace('-', '_'), option.default)}]"
+            command = click.option(f"--{key}", metavar=option.metavar, help=text)(command)
+        return click.option("--config", metavar="FILE", help="A YAML file with these flags as keys.")(command)
+
+    return add
+
+
+def _settings(flags: dict[str, str | None], **defaults: str) -> Settings:
+    given = {name.replace("_", "-"): text for name, text in flags.items() if text is not None}
+    return load_settings(given, os.environ, given.get("config"), defaults)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="nearfit")
+def nearfit() -> None:
+    """GPU slices and NUMA-local host memory for Kubernetes.
+
+    Each setting is a flag, a variable NEARFIT_<FLAG> and a key in the --config file, in that order.
+    """
+
+
+@nearfit.command()
+@_takes(*OPTIONS)
+def node(**flags: str | None) -> None:
+    """Run the node plugin, with the exporter in it."""
+    settings = _settings(flags)
+    from nearfit.cli.node import run_node
+
+    run_node(settings)
+
+
+@nearfit.command()
+@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@_takes("state-dir", "log-root")
+def status(output: str, **flags: str | None) -> None:
+    """Show this node's grants and free room."""
+    settings = _settings(flags)
+    from nearfit.cli.status import show_status
+
+    show_status(settings, as_json=output == "json")
+
+
+_DEMO_ADDRESS = "127.0.0.1:0"
+
+
+@nearfit.command()
+@click.option("--once", is_flag=True, help="Print the result and exit.")
+@_takes("metrics-address", metrics_address=_DEMO_ADDRESS)
+def demo(once: bool, **flags: str | None) -> None:
+    """Run a whole node on simulated GPUs, with no cluster and no root."""
+    settings = _settings(flags, metrics_address=_DEMO_ADDRESS)
+    from nearfit.cli.demo.tour import run_demo
+
+    run_demo(settings.metrics_address, once=once)
+
+
+def main() -> None:
+    # gRPC's own log lines repeat ours in a form that nobody can act on.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        nearfit(prog_name="nearfit")
+    except NearfitError as error:
+        click.echo(f"nearfit: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,45 @@
+"""`nearfit status`: ask the running plugin, or failing that read its checkpoint."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from nearfit.config.settings import Settings
+from nearfit.core.errors import NearfitError
+from nearfit.exporter.server import ask_socket
+from nearfit.host.pod_logs import read_names
+from nearfit.node.checkpoint import Damaged
+from nearfit.node.ledger import read_books
+from nearfit.node.report import Report, report
+
+
+def fetch_report(state_dir: Path, log_root: Path) -> Report:
+    try:
+        return msgspec.json.decode(ask_socket(state_dir, "/status"), type=Report)
+    except (FileNotFoundError, ConnectionRefusedError):
+        cause = "is not running"
+    except (OSError, msgspec.DecodeError) as error:
+        cause = f"did not answer ({error})"
+    try:
+        books = read_books(state_dir)
+    except Damaged as error:
+        raise NearfitError(f"{error}. Start 'nearfit node', which rebuilds it.") from None
+    if books is None:
+        raise NearfitError(
+            f"no node keeps its state in {state_dir}. Start 'nearfit node', or set --state-dir."
+        )
+    warning = f"The plugin {cause}. This is its last checkpoint."
+    return report(books, read_names(log_root), [warning, *books.overbookings()], live=False)
+
+
+def show_status(settings: Settings, *, as_json: bool) -> None:
+    found = fetch_report(settings.state_dir, settings.log_root)
+    if as_json:
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")
+        return
+    from rich.console import Console
+
+    from nearfit.cli.picture import draw
+
+    draw(found, Console())

@@ -1,0 +1,144 @@
+"""Every setting, declared once. Flags, variables, config keys and help all come from here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from nearfit.config import values
+from nearfit.config.values import Address, GpuSelection, Reserve
+from nearfit.core.errors import NearfitError, closest, quote
+
+
+class Option(NamedTuple):
+    default: str
+    metavar: str
+    parse: Callable[[str], object]
+    help: str
+
+
+def _directory(default: str, help: str) -> Option:
+    return Option(default, "DIR", values.path, help)
+
+
+def _one_of(*words: str, help: str) -> Option:
+    return Option(words[0], "|".join(words), values.choice(*words), help)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    apis: Annotated[
+        frozenset[str],
+        Option("device-plugin", "LIST", values.choices("device-plugin"), "The kubelet APIs to serve."),
+    ]
+    whole_gpus: Annotated[
+        GpuSelection,
+        Option(
+            "none",
+            "LIST",
+            values.gpu_selection,
+            "GPUs to offer as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
+        ),
+    ]
+    device_list_strategy: Annotated[
+        frozenset[str],
+        Option(
+            "envvar",
+            "LIST",
+            values.choices("envvar", "cdi-cri"),
+            "How whole GPUs reach the runtime: envvar, cdi-cri or both.",
+        ),
+    ]
+    gpu_backend: Annotated[str, _one_of("nvml", "simulated", "none", help="Where GPUs come from.")]
+    simulated_gpus: Annotated[
+        tuple[int, ...],
+        Option("80Gi,80Gi,80Gi,80Gi", "SIZES", values.sizes, "The GPUs of --gpu-backend=simulated."),
+    ]
+    unified_gpu_memory: Annotated[
+        int,
+        Option(
+            "0",
+            "SIZE",
+            values.quantity,
+            "Host memory to slice for each GPU that has none of its own. At 0, such a GPU is offered whole.",
+        ),
+    ]
+    reserved_memory: Annotated[
+        Reserve,
+        Option("1Gi", "SIZES", values.reserve, "Kept back on each NUMA node: 2Gi, or 0=4Gi,1=2Gi."),
+    ]
+    api_server: Annotated[
+        str,
+        _one_of("auto", "none", help="With none, pods are placed without reading their annotations."),
+    ]
+    reboot_grace: Annotated[
+        float,
+        Option(
+            "5m", "TIME", values.duration(0, 86400), "How long grants wait for their pods after a reboot."
+        ),
+    ]
+    sample_interval: Annotated[
+        float, Option("1s", "TIME", values.duration(0.01, 3600), "How often each GPU is read.")
+    ]
+    metrics_address: Annotated[
+        Address, Option(":9480", "HOST:PORT", values.address, "Serves /metrics, /healthz and /readyz.")
+    ]
+    log_level: Annotated[str, _one_of("info", "debug", "warning", "error", help="The least level logged.")]
+    kubelet_dir: Annotated[Path, _directory("/var/lib/kubelet", "The kubelet's root directory.")]
+    state_dir: Annotated[Path, _directory("/var/lib/nearfit", "Holds the checkpoint and the status socket.")]
+    cdi_dir: Annotated[Path, _directory("/var/run/cdi", "Where the container runtime reads CDI specs.")]
+    toolkit_cdi_dirs: Annotated[
+        tuple[Path, ...],
+        Option("/etc/cdi", "DIRS", values.paths, "Where else the NVIDIA toolkit's CDI spec may be."),
+    ]
+    sys_root: Annotated[Path, _directory("/sys", "The host's sysfs.")]
+    proc_root: Annotated[Path, _directory("/proc", "The host's procfs.")]
+    cgroup_root: Annotated[Path, _directory("/sys/fs/cgroup", "The host's cgroups, writable.")]
+    log_root: Annotated[Path, _directory("/var/log", "The host's logs, whose links name containers.")]
+
+
+OPTIONS: Mapping[str, Option] = {
+    name.replace("_", "-"): hint.__metadata__[0] for name, hint in Settings.__annotations__.items()
+}
+
+
+def variable(key: str) -> str:
+    return "NEARFIT_" + key.upper().replace("-", "_")
+
+
+def load_settings(
+    flags: Mapping[str, str],
+    environ: Mapping[str, str],
+    config: str | None = None,
+    defaults: Mapping[str, str] | None = None,
+) -> Settings:
+    """A flag wins over a variable, and a variable over the config file."""
+    config = config or environ.get(variable("config"))
+    from_file = _read_file(Path(config)) if config else {}
+    parsed = {}
+    for key, option in OPTIONS.items():
+        name = key.replace("-", "_")
+        sources = [
+            (f"--{key}", flags.get(key)),
+            (variable(key), environ.get(variable(key)) or None),
+            (f"{config}: {key}", from_file.get(key)),
+            (key, (defaults or {}).get(name, option.default)),
+        ]
+        origin, text = next((origin, text) for origin, text in sources if text is not None)
+        try:
+            parsed[name] = option.parse(text)
+        except NearfitError as error:
+            raise NearfitError(f"{origin}: {error}") from None
+    return Settings(**parsed)  # type: ignore[arg-type]
+
+
+def _read_file(path: Path) -> dict[str, str]:
+    from nearfit.config.file import read_config
+
+    found = read_config(path)
+    for key in found:
+        if key not in OPTIONS:
+            meant = closest(key, OPTIONS)
+            fix = f"Did you mean {meant}?" if meant else "The keys are the flags of 'nearfit node --help'."
+            raise NearfitError(f"{path}: the key {quote(key)} is unknown. {fix}")
+    return found

@@ -1,0 +1,150 @@
+"""Parsers for the values of settings. Each says what is wrong and shows a right one."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+from nearfit.core.errors import NearfitError, quote
+from nearfit.core.units import MIB, GpuUuid, NumaId
+
+_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_QUANTITY = re.compile(_NUMBER + r"(?:[eE]\+?([0-9]{1,2}))? ?([A-Za-z]*)")
+_DURATION_PART = re.compile(_NUMBER + " ?(ms|s|m|h|$)")
+_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
+_BYTES = {"": 1, "K": 1000} | {
+    suffix: base**power
+    for power, letter in enumerate("kMGTP", start=1)
+    for suffix, base in ((letter, 1000), (letter.upper() + "i", 1024))
+}
+_LARGEST_QUANTITY = 1 << 60
+_MOST_SIMULATED_GPUS = 64
+
+
+def _items(text: str) -> list[str]:
+    return [item for item in map(str.strip, text.split(",")) if item]
+
+
+def _is_index(text: str) -> bool:
+    return re.fullmatch("[0-9]{1,5}", text) is not None
+
+
+def quantity(text: str) -> int:
+    """Bytes, written as Kubernetes writes them."""
+    match = _QUANTITY.fullmatch(text.strip())
+    if not match or match[3] not in _BYTES:
+        raise NearfitError(f"{quote(text)} is not a size. Write one such as 2Gi or 512Mi.")
+    size = int(Fraction(match[1]) * 10 ** int(match[2] or 0) * _BYTES[match[3]])
+    if size > _LARGEST_QUANTITY:
+        raise NearfitError(f"{quote(text)} is over the limit of 1024Pi. Write a size such as 2Gi.")
+    if not match[3] and Fraction(match[1]) > 0 and size < MIB:
+        raise NearfitError(f"{quote(text)} would be a number of bytes. Add a unit, as in {match[1]}Gi.")
+    return size
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    items = _items(text)
+    if len(items) > _MOST_SIMULATED_GPUS:
+        raise NearfitError(f"it lists {len(items)} sizes. List at most {_MOST_SIMULATED_GPUS}.")
+    return tuple(map(quantity, items))
+
+
+def duration(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        text = text.strip()
+        if not text or len(text) > 64 or _DURATION_PART.sub("", text):
+            raise NearfitError(f"{quote(text)} is not a duration. Write one such as 500ms, 1s or 5m.")
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+        if not least <= seconds <= most:
+            raise NearfitError(f"{quote(text)} is out of range. Write from {least:g}s to {most:g}s.")
+        return seconds
+
+    return parse
+
+
+def choice(*known: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = text.strip().lower()
+        if word not in known:
+            raise NearfitError(f"{quote(text)} is unknown. Write {' or '.join(known)}.")
+        return word
+
+    return parse
+
+
+def choices(*known: str) -> Callable[[str], frozenset[str]]:
+    return lambda text: frozenset(map(choice(*known), _items(text) or [""]))
+
+
+def path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise NearfitError(f"{quote(text)} is not a path. Name a directory.")
+    return Path(text).absolute()
+
+
+def paths(text: str) -> tuple[Path, ...]:
+    return tuple(map(path, _items(text)))
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def address(text: str) -> Address:
+    host, _, port = text.strip().rpartition(":")
+    if not _is_index(port) or int(port) > 65535 or not re.fullmatch(r"[A-Za-z0-9._-]*|\[[\w:.%]+\]", host):
+        raise NearfitError(f"{quote(text)} is not an address. Write one such as :9480 or 127.0.0.1:9480.")
+    return Address(host.strip("[]"), int(port))
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Host memory kept back on each NUMA node."""
+
+    default: int = 0
+    by_node: Mapping[NumaId, int] = field(default_factory=dict)
+
+    def on(self, node: NumaId) -> int:
+        return self.by_node.get(node, self.default)
+
+
+def reserve(text: str) -> Reserve:
+    found: dict[NumaId | None, int] = {}
+    for item in _items(text) or [""]:
+        node, equals, size = map(str.strip, item.rpartition("="))
+        if equals and not _is_index(node):
+            raise NearfitError(f"{quote(item)} does not name a NUMA node. Write 2Gi, or 0=4Gi,1=2Gi.")
+        key = NumaId(int(node)) if equals else None
+        if key in found:
+            raise NearfitError(f"{quote(item)} sets a reserve a second time. Give each node one size.")
+        found[key] = quantity(size)
+    return Reserve(found.get(None, 0), {node: size for node, size in found.items() if node is not None})
+
+
+@dataclass(frozen=True, slots=True)
+class GpuSelection:
+    everything: bool = False
+    entries: frozenset[str] = frozenset()
+    """Indexes, and UUIDs in lower case."""
+
+    def has(self, index: int, uuid: GpuUuid) -> bool:
+        return self.everything or str(index) in self.entries or uuid.lower() in self.entries
+
+
+def gpu_selection(text: str) -> GpuSelection:
+    items = _items(text)
+    words = [item.lower() for item in items]
+    if words in ([], ["none"], ["all"]):
+        return GpuSelection(everything=words == ["all"])
+    for item in items:
+        if not _is_index(item) and not re.fullmatch("(?i)gpu-[0-9a-z-]+", item):
+            raise NearfitError(
+                f"{quote(item)} is not a GPU's index or UUID. Write none, all, or a list such as 0,1."
+            )
+    return GpuSelection(entries=frozenset(str(int(word)) if _is_index(word) else word for word in words))

@@ -1,0 +1,1 @@
+"""Values, the books and the fit rule. Nothing here does I/O."""

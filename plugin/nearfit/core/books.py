@@ -1,0 +1,189 @@
+"""The ledger as a value: a machine and everything granted on it."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nearfit.core.machine import Machine
+from nearfit.core.phases import Phases, covering
+from nearfit.core.units import WHOLE_PERCENT, GpuUuid, NumaId, PodUid, in_gib
+
+
+class Load(NamedTuple):
+    """What is booked on one GPU."""
+
+    memory: int = 0
+    percent: int = 0
+    tenants: int = 0
+    exclusive: bool = False
+
+    @classmethod
+    def of_slice(cls, memory: int, percent: int) -> "Load":
+        return cls(memory, percent, 1, percent >= WHOLE_PERCENT)
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(
+            self.memory + other.memory,
+            self.percent + other.percent,
+            self.tenants + other.tenants,
+            self.exclusive or other.exclusive,
+        )
+
+    def within(self, allocatable: int) -> bool:
+        shared_wrongly = self.exclusive and self.tenants > 1
+        return self.memory <= allocatable and self.percent <= WHOLE_PERCENT and not shared_wrongly
+
+
+IDLE = Load()
+
+
+def phase_loads(slices: Mapping[str, Load], phases: Phases) -> Iterator[Load]:
+    """What one pod's slices, keyed by container, put on one GPU in each phase."""
+    for phase in phases:
+        total = IDLE
+        for container, load in slices.items():
+            if container in phase:
+                total = total.plus(load)
+        yield total
+
+
+def peak(loads: Iterable[Load]) -> Load:
+    return Load(*map(max, zip(IDLE, *loads, strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerGrant:
+    """Amounts are for each of its GPUs."""
+
+    container: str
+    gpus: tuple[GpuUuid, ...]
+    memory: int
+    percent: int
+
+
+@dataclass(frozen=True)
+class PodGrant:
+    pod: PodUid
+    slices: tuple[ContainerGrant, ...] = ()
+    numa: Mapping[NumaId, int] = field(default_factory=dict)
+    phases: Phases = ()
+    boot_id: str = ""
+    """The last boot in which the pod was seen alive."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "slices", tuple(sorted(self.slices, key=lambda s: s.container)))
+        object.__setattr__(self, "phases", covering(self.phases, (s.container for s in self.slices)))
+
+    @cached_property
+    def loads(self) -> Mapping[GpuUuid, Load]:
+        on_gpu: dict[GpuUuid, dict[str, Load]] = {}
+        for held in self.slices:
+            for uuid in held.gpus:
+                on_gpu.setdefault(uuid, {})[held.container] = Load.of_slice(held.memory, held.percent)
+        return {uuid: peak(phase_loads(slices, self.phases)) for uuid, slices in on_gpu.items()}
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class WholeGrant:
+    """GPUs that the kubelet gave a container as `nvidia.com/gpu`."""
+
+    pod: PodUid
+    container: str
+    gpus: tuple[GpuUuid, ...]
+    boot_id: str = ""
+
+
+class Holding(NamedTuple):
+    """One container's part of one GPU, whichever way it was granted."""
+
+    pod: PodUid
+    container: str
+    gpu: GpuUuid
+    memory: int
+    percent: int
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Books:
+    machine: Machine = field(default_factory=Machine)
+    pods: Mapping[PodUid, PodGrant] = field(default_factory=dict)
+    whole: tuple[WholeGrant, ...] = ()
+    waiting: Mapping[PodUid, str] = field(default_factory=dict)
+    """Why each pod waits, oldest first."""
+    unaccounted: frozenset[PodUid] = frozenset()
+    """Pods that may be running on a grant of which every record was lost."""
+
+    def with_grant(self, grant: PodGrant) -> "Books":
+        return replace(self.without([grant.pod]), pods={**self.pods, grant.pod: grant})
+
+    def with_waiter(self, pod: PodUid, reason: str) -> "Books":
+        return (
+            self if self.waiting.get(pod) == reason else replace(self, waiting={**self.waiting, pod: reason})
+        )
+
+    def without(self, gone: Collection[PodUid]) -> "Books":
+        if not gone:
+            return self
+        return replace(
+            self,
+            pods={pod: grant for pod, grant in self.pods.items() if pod not in gone},
+            waiting={pod: reason for pod, reason in self.waiting.items() if pod not in gone},
+            unaccounted=self.unaccounted.difference(gone),
+        )
+
+    @cached_property
+    def sliced(self) -> Mapping[GpuUuid, Load]:
+        loads: dict[GpuUuid, Load] = {}
+        for grant in self.pods.values():
+            for uuid, load in grant.loads.items():
+                loads[uuid] = loads.get(uuid, IDLE).plus(load)
+        return loads
+
+    @cached_property
+    def held_whole(self) -> frozenset[GpuUuid]:
+        return frozenset(uuid for grant in self.whole for uuid in grant.gpus)
+
+    def load(self, uuid: GpuUuid) -> Load:
+        load = self.sliced.get(uuid, IDLE)
+        return load.plus(Load.of_slice(self._size(uuid), WHOLE_PERCENT)) if uuid in self.held_whole else load
+
+    def _size(self, uuid: GpuUuid) -> int:
+        return self.machine.gpu[uuid].allocatable if uuid in self.machine.gpu else 0
+
+    @cached_property
+    def numa_assigned(self) -> Mapping[NumaId, int]:
+        assigned = dict.fromkeys(self.machine.node, 0)
+        for grant in self.pods.values():
+            for node, size in grant.numa.items():
+                assigned[node] = assigned.get(node, 0) + size
+        return assigned
+
+    @cached_property
+    def numa_free(self) -> Mapping[NumaId, int]:
+        return {node.id: max(0, node.allocatable - self.numa_assigned[node.id]) for node in self.machine.numa}
+
+    def holdings(self) -> Iterator[Holding]:
+        for grant in self.pods.values():
+            for held in grant.slices:
+                for uuid in held.gpus:
+                    yield Holding(grant.pod, held.container, uuid, held.memory, held.percent, whole=False)
+        for whole in self.whole:
+            for uuid in whole.gpus:
+                yield Holding(whole.pod, whole.container, uuid, self._size(uuid), WHOLE_PERCENT, whole=True)
+
+    def overbookings(self) -> Iterator[str]:
+        """Places that hold more than they now have, as when memory shrinks over a reboot."""
+        places = [
+            (f"GPU {gpu.index}", self.load(gpu.uuid).memory, gpu.allocatable) for gpu in self.machine.gpus
+        ]
+        for id_, assigned in self.numa_assigned.items():
+            node = self.machine.node.get(id_)
+            places.append((f"NUMA node {id_}", assigned, node.allocatable if node else 0))
+        for place, assigned, allocatable in places:
+            if assigned > allocatable:
+                yield (
+                    f"{place} has {in_gib(assigned)} GiB granted but now offers {in_gib(allocatable)}. "
+                    "Its grants stand, and it takes no new one until enough pods end."
+                )

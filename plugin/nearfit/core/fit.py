@@ -1,0 +1,37 @@
+"""The one fit rule: whether a pod fits a node, and where."""
+
+from dataclasses import dataclass
+
+from nearfit.core.books import Books, PodGrant
+from nearfit.core.demand import Demand
+from nearfit.core.search import find_grant
+from nearfit.core.shortfall import shortfall
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: str
+    forever: bool = False
+    """It would not fit even if the node were empty and every GPU well."""
+
+    def explain(self) -> str:
+        if self.forever:
+            return f"can never fit on this node: {self.reason}. Change the pod, or run it on another node."
+        return f"waiting for room: {self.reason}."
+
+
+def place(books: Books, demand: Demand) -> PodGrant | Refusal:
+    """All of the pod or nothing. A pod that has a grant gets the same one again."""
+    if demand.pod in books.pods:
+        return books.pods[demand.pod]
+    if books.unaccounted:
+        return Refusal(
+            f"every record of what pod {min(books.unaccounted)} holds was lost, so nothing is known to be "
+            "free until it ends or restarts"
+        )
+    if grant := find_grant(books, demand):
+        return grant
+    empty = Books(books.machine.at_its_best())
+    if find_grant(empty, demand) is None:
+        return Refusal(shortfall(empty, demand), forever=True)
+    return Refusal(shortfall(books, demand))

@@ -1,0 +1,96 @@
+"""What a node has: GPUs, NUMA nodes and the links between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+
+from nearfit.core.links import Links
+from nearfit.core.units import GpuUuid, NumaId
+
+_FARTHEST = 255
+
+
+class Pool(StrEnum):
+    SLICES = "slices"
+    WHOLE = "whole"
+    NONE = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    uuid: GpuUuid
+    index: int
+    memory: int | None
+    """None on a GPU that shares the host's memory."""
+    allocatable: int
+    numa: NumaId | None = None
+    pool: Pool = Pool.SLICES
+    name: str = ""
+    minor: int | None = None
+    fault: str = ""
+    """Why the GPU is broken, and its grants with it."""
+    withheld: str = ""
+    """Why it takes no new grant, although those it has are good."""
+
+    @property
+    def unavailable(self) -> str:
+        return self.fault or self.withheld
+
+
+@dataclass(frozen=True, slots=True)
+class NumaNode:
+    id: NumaId
+    total: int
+    cpus: frozenset[int]
+    hugepages: int = 0
+    reserved: int = 0
+    distances: Mapping[NumaId, int] = field(default_factory=dict)
+
+    @property
+    def has_host_memory(self) -> bool:
+        # A node with no CPUs holds a device's memory: on Grace systems, the GPUs' own.
+        return self.total > 0 and bool(self.cpus)
+
+    @property
+    def allocatable(self) -> int:
+        return max(0, self.total - self.hugepages - self.reserved) if self.has_host_memory else 0
+
+    def distance(self, other: NumaId) -> int:
+        return 0 if other == self.id else self.distances.get(other, _FARTHEST)
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...] = ()
+    numa: tuple[NumaNode, ...] = ()
+    links: Links = field(default_factory=dict)
+
+    @cached_property
+    def gpu(self) -> Mapping[GpuUuid, Gpu]:
+        return {gpu.uuid: gpu for gpu in self.gpus}
+
+    @cached_property
+    def node(self) -> Mapping[NumaId, NumaNode]:
+        return {node.id: node for node in self.numa}
+
+    @cached_property
+    def home(self) -> Mapping[GpuUuid, NumaId | None]:
+        """Where each GPU's pods get host memory: its own node, else the nearest that has any."""
+        return {gpu.uuid: self._nearest_with_memory(gpu.numa) for gpu in self.gpus}
+
+    def _nearest_with_memory(self, start: NumaId | None) -> NumaId | None:
+        if start is None or start not in self.node:
+            return None
+        ids = sorted(node.id for node in self.numa if node.has_host_memory)
+        return min(ids, key=self.node[start].distance, default=None)
+
+    def is_local(self, gpu: Gpu) -> bool:
+        return gpu.numa is not None and self.home[gpu.uuid] == gpu.numa
+
+    def nodes_of(self, cpus: frozenset[int]) -> frozenset[NumaId]:
+        return frozenset(node.id for node in self.numa if node.cpus & cpus)
+
+    def at_its_best(self) -> "Machine":
+        """This machine with every GPU well and on offer."""
+        return replace(self, gpus=tuple(replace(gpu, fault="", withheld="") for gpu in self.gpus))

@@ -1,0 +1,49 @@
+"""Which of a pod's containers can run at the same time.
+
+A phase is a set of container names. A pod books its heaviest phase, so init containers count as
+their maximum and sidecars add.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import islice
+
+Phases = tuple[frozenset[str], ...]
+
+_MOST_PHASES = 64
+
+
+def from_spec(init: Sequence[tuple[str, bool]], containers: Iterable[str]) -> Phases:
+    """`init` has each init container in order, with True for a sidecar."""
+    phases = []
+    sidecars: set[str] = set()
+    for name, is_sidecar in init:
+        if is_sidecar:
+            sidecars.add(name)
+        else:
+            phases.append(frozenset({name, *sidecars}))
+    return (*phases, frozenset({*containers, *sidecars}))
+
+
+def from_shared_ids(ids: Mapping[str, Set[Hashable]]) -> Phases:
+    """The kubelet gives one device ID to two containers only if they never run together."""
+    together = {a: {b for b in ids if a != b and ids[a].isdisjoint(ids[b])} for a in ids}
+
+    def cliques(chosen: frozenset[str], open_: set[str], done: set[str]) -> Iterator[frozenset[str]]:
+        if not open_ and not done:
+            yield chosen
+            return
+        pivot = max(sorted(open_ | done), key=lambda name: len(together[name] & open_))
+        for name in sorted(open_ - together[pivot]):
+            yield from cliques(chosen | {name}, open_ & together[name], done & together[name])
+            open_, done = open_ - {name}, done | {name}
+
+    found = tuple(islice(cliques(frozenset(), set(ids), set()), _MOST_PHASES + 1))
+    return found if len(found) <= _MOST_PHASES else (frozenset(ids),)
+
+
+def covering(phases: Phases, names: Iterable[str]) -> Phases:
+    """Phases of just these containers. One that no phase mentions runs beside all the others."""
+    wanted = frozenset(names)
+    unplaced = wanted.difference(*phases)
+    narrowed = {(phase & wanted) | unplaced for phase in phases or (frozenset(),)}
+    return tuple(sorted((p for p in narrowed if p and not any(p < q for q in narrowed)), key=sorted))

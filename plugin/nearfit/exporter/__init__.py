@@ -1,0 +1,1 @@
+"""Who uses each GPU, as Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""The machine: NVML, sysfs, procfs, cgroups and CDI files."""

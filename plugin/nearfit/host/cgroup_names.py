@@ -1,0 +1,43 @@
+"""Which pod and container a cgroup's name stands for, under any driver and runtime."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from nearfit.core.units import PodUid
+
+# A static pod's UID is a hash with no dashes. systemd writes the others with underscores.
+_UID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32}"
+_POD = re.compile(rf"(?:.*-)?pod({_UID})(?:\.slice)?")
+_CONTAINER = re.compile(r"(?:(.*)-)?([0-9a-f]{64})(?:\.scope)?")
+
+
+class Owner(NamedTuple):
+    pod: PodUid | None = None
+    container_id: str | None = None
+
+
+@lru_cache(maxsize=4096)
+def pod_of(name: str) -> PodUid | None:
+    match = _POD.fullmatch(name)
+    return PodUid(match[1].replace("_", "-")) if match else None
+
+
+def container_of(name: str) -> str | None:
+    match = _CONTAINER.fullmatch(name)
+    # CRI-O's monitor carries the ID of the container that it watches.
+    return match[2] if match and not (match[1] or "").endswith("conmon") else None
+
+
+def owner_of(proc_cgroup: str) -> Owner:
+    """From the text of /proc/PID/cgroup. Hierarchies can disagree; the one that says most wins."""
+    paths = {line.split(":", 2)[-1] for line in proc_cgroup.splitlines()}
+    owners = [_owner_of_path(path) for path in sorted(paths)]
+    return max(owners, key=lambda o: (o.pod is not None, o.container_id is not None), default=Owner())
+
+
+def _owner_of_path(path: str) -> Owner:
+    # The outermost pod counts: a workload can name the cgroups below its own as it likes.
+    names = re.split("[/:]", path)
+    pod, below = next(((uid, i + 1) for i, name in enumerate(names) if (uid := pod_of(name))), (None, 0))
+    return Owner(pod, next(filter(None, map(container_of, names[below:])), None))

@@ -1,0 +1,164 @@
+"""Pods' cgroups: finding them, and pinning their memory. Serves v1 and v2, systemd and cgroupfs."""
+
+import errno
+import os
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from cgroupspy.controllers import CpuSetController
+from cgroupspy.nodes import Node
+
+from nearfit.core.errors import NearfitError
+from nearfit.core.units import NumaId, PodUid, join_ids, parse_id_list
+from nearfit.host.cgroup_names import container_of, pod_of
+from nearfit.host.files import list_names
+
+_TOP = re.compile(r"(?:.*-)?kubepods(?:\.slice)?")
+_QOS_ENDINGS = ("burstable", "besteffort", "burstable.slice", "besteffort.slice")
+_DEEPEST_TOP = 4
+_PIN_TRIES = 5
+_NO_LIMIT = 1 << 62
+
+
+@dataclass(frozen=True, slots=True)
+class PodCgroup:
+    root: str
+    below: str
+    """The pod's path within each hierarchy."""
+    v1: bool
+
+    @property
+    def path(self) -> str:
+        return self._in("cpuset")
+
+    def _in(self, controller: str) -> str:
+        return f"{self.root}/{controller}/{self.below}" if self.v1 else f"{self.root}/{self.below}"
+
+    def _tree(self) -> list[str]:
+        """Parents come before their children."""
+        return [directory for directory, _, _ in os.walk(self.path)]
+
+    def is_empty(self) -> bool:
+        return not any(_read(directory, "cgroup.procs") for directory in self._tree())
+
+    def container_ids(self) -> set[str]:
+        return set(filter(None, map(container_of, list_names(self.path))))
+
+    def memory_limit(self) -> int | None:
+        text = _read(self._in("memory"), "memory.limit_in_bytes" if self.v1 else "memory.max")
+        return int(text) if text and text.isdigit() and int(text) < _NO_LIMIT else None
+
+    def pin(self, nodes: Set[NumaId]) -> bool:
+        """Confines the pod's memory to these nodes, and reads that back. True if it had to write."""
+        if self._is_pinned(nodes):
+            return False
+        try:
+            if self.v1:
+                self._pin_tree(nodes)
+            else:
+                _cpuset(self.path).mems = nodes
+        except OSError as error:
+            raise NearfitError(
+                f"cannot pin {self.path} to NUMA node {join_ids(nodes)}: {error.strerror}. Check that "
+                "--cgroup-root is the host's and writable, and that the pods' cpuset allows that node."
+            ) from None
+        if not self._is_pinned(nodes):
+            raise NearfitError(
+                f"{self.path} did not take the pin to NUMA node {join_ids(nodes)}. "
+                "Check that the cpuset.mems of the cgroups above it allow that node."
+            )
+        return True
+
+    def _is_pinned(self, nodes: Set[NumaId]) -> bool:
+        # v2 accepts nodes that a parent forbids, and then ignores them: only the effective set tells.
+        effective = _read(self.path, "cpuset.mems.effective")
+        return _mems(self.path) == nodes and (effective is None or parse_id_list(effective) == nodes)
+
+    def _pin_tree(self, nodes: Set[NumaId]) -> None:
+        """On v1 a child's nodes must stay within its parent's: widen downwards, then narrow upwards."""
+        for tries_left in reversed(range(_PIN_TRIES)):
+            tree = self._tree() or [self.path]
+            try:
+                for directory in tree:
+                    if not nodes <= (now := _mems(directory)):
+                        _cpuset(directory).mems = now | nodes
+                for directory in reversed(tree):
+                    if _mems(directory) != nodes:
+                        _cpuset(directory).mems = nodes
+                return
+            except OSError as error:
+                # The runtime made or removed a container's cgroup meanwhile.
+                if error.errno not in (errno.EBUSY, errno.ENOENT, errno.ENODEV) or not tries_left:
+                    raise
+
+
+def _cpuset(directory: str) -> CpuSetController:
+    return CpuSetController(Node(os.fsencode(directory)))
+
+
+def _mems(directory: str) -> frozenset[int]:
+    return parse_id_list(_read(directory, "cpuset.mems") or "")
+
+
+def _read(directory: str, name: str) -> str | None:
+    try:
+        with open(f"{directory}/{name}") as file:
+            return file.read().strip()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+            return None
+        raise NearfitError(f"cannot read {directory}/{name}: {error.strerror}. Run as root.") from None
+
+
+class Cgroups:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._tops: list[str] = []
+        self._v1 = False
+
+    def pods(self, *, afresh: bool = False) -> dict[PodUid, PodCgroup]:
+        """Fails where it cannot see the kubelet's cgroup: an empty answer would release every grant."""
+        try:
+            if afresh or not self._tops or not all(os.path.isdir(self._path(top)) for top in self._tops):
+                self._find_tops()
+            return self._list_pods()
+        except OSError as error:
+            raise NearfitError(f"cannot list the pods' cgroups: {error}. Run as root.") from None
+
+    def _path(self, below: str) -> str:
+        return PodCgroup(str(self._root), below, self._v1).path
+
+    def _find_tops(self) -> None:
+        self._v1 = not (self._root / "cgroup.controllers").exists() and (self._root / "cpuset").is_dir()
+        self._tops, level = [], [""]
+        for _ in range(_DEEPEST_TOP):
+            level = [os.path.join(above, name) for above in level for name in self._children(above)]
+            self._tops += [below for below in level if _TOP.fullmatch(os.path.basename(below))]
+            # A cluster nested in a container has pods of its own, which are not this kubelet's.
+            level = [b for b in level if b not in self._tops and not container_of(os.path.basename(b))]
+        if not self._tops:
+            raise NearfitError(
+                f"no kubepods cgroup under {self._root}. Point --cgroup-root at the host's cgroups, "
+                "and check that the kubelet has started."
+            )
+
+    def _children(self, below: str) -> list[str]:
+        try:
+            with os.scandir(self._path(below)) as entries:
+                return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except FileNotFoundError:
+            return []
+
+    def _list_pods(self) -> dict[PodUid, PodCgroup]:
+        found, root = {}, str(self._root)
+        parents = list(self._tops)
+        while parents:
+            parent = parents.pop()
+            for name in list_names(self._path(parent)):
+                if pod := pod_of(name):
+                    found[pod] = PodCgroup(root, f"{parent}/{name}", self._v1)
+                elif name.endswith(_QOS_ENDINGS):
+                    parents.append(f"{parent}/{name}")
+        return found

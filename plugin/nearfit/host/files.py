@@ -1,0 +1,77 @@
+"""Files that other programs read while we write them, and the reverse."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from nearfit.core.errors import NearfitError
+from nearfit.core.units import MIB
+
+LARGEST_FILE = 64 * MIB
+
+_Value = TypeVar("_Value")
+
+
+class FileTooLarge(NearfitError):
+    pass
+
+
+def read_bounded(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > LARGEST_FILE:
+            raise FileTooLarge(f"{path} is over the limit of {LARGEST_FILE // MIB} MiB")
+        return file.readall()
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
+    """Readers see the old content or the new. With `durable`, the new also survives a power cut."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    if durable:
+        # A power cut can undo the rename until the directory is synced.
+        directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def list_names(directory: Path | str) -> list[str]:
+    """Empty if the directory is not there."""
+    try:
+        return os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+class ParsedFile(Generic[_Value]):
+    """Parses again only when the bytes differ: two quick rewrites can share a size, inode and time."""
+
+    def __init__(self, path: Path, parse: Callable[[bytes], _Value]) -> None:
+        self.path = path
+        self._parse = parse
+        self._last: tuple[bytes, _Value] | None = None
+
+    def read(self) -> _Value | None:
+        """None if the file is not there."""
+        try:
+            content = read_bounded(self.path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise NearfitError(f"cannot read {self.path}: {error.strerror}. Check its mount.") from None
+        if self._last is None or self._last[0] != content:
+            self._last = content, self._parse(content)
+        return self._last[1]

@@ -1,0 +1,87 @@
+"""What a GPU backend reports. Nothing that reads these values can hang on the driver."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from nearfit.core.units import GpuUuid
+
+
+class Device(msgspec.Struct, frozen=True, tag=True):
+    index: int
+    uuid: GpuUuid
+    name: str
+    memory: int | None
+    reserved: int = 0
+    minor: int | None = None
+    bus_id: str = ""
+    near_nodes: tuple[int, ...] = ()
+    mig: bool = False
+    nvlinks: tuple[str, ...] = ()
+    """The bus id at the far end of each link to a GPU."""
+    switch_links: int = 0
+
+
+class Process(msgspec.Struct, frozen=True, array_like=True):
+    pid: int
+    memory: int | None
+    busy_percent: int | None
+
+
+class Reading(msgspec.Struct, frozen=True, tag=True):
+    """None stands for a value that the driver did not give."""
+
+    uuid: GpuUuid
+    taken: float
+    """By the monotonic clock, which all processes share."""
+    memory_used: int | None = None
+    busy_percent: int | None = None
+    processes: tuple[Process, ...] | None = None
+    processes_complete: bool = True
+    fault: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    """Which GPUs there are."""
+
+    count: int | None = None
+    """None until the driver has answered."""
+    devices: Mapping[int, Device] = field(default_factory=dict)
+    unreadable: Mapping[int, str] = field(default_factory=dict)
+    pcie_levels: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    driver: str = ""
+    error: str = ""
+
+    @property
+    def complete(self) -> bool:
+        return self.count == len(self.devices) + len(self.unreadable)
+
+
+class GpuSource:
+    """A node with no GPUs. Backends extend it, and replace `census` and `readings` whole."""
+
+    def __init__(self, interval: float) -> None:
+        self.interval = interval
+        self.census = Census()
+        self.readings: Mapping[GpuUuid, Reading] = {}
+        self.on_reading: Callable[[Reading], None] = lambda _: None
+        self.settled = threading.Event()
+        """Set once the first census is in, or has failed."""
+        self._stopping = threading.Event()
+
+    def start(self) -> None:
+        self._publish(Census(count=0))
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _publish(self, census: Census) -> None:
+        self.census = census
+        self.settled.set()
+
+    def _record(self, reading: Reading) -> None:
+        self.readings = {**self.readings, reading.uuid: reading}
+        self.on_reading(reading)

@@ -1,0 +1,147 @@
+"""The machine as the core sees it, put together from a GPU backend, sysfs and the settings."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from nearfit.config.settings import Settings
+from nearfit.core.books import Books
+from nearfit.core.errors import NearfitError, quote
+from nearfit.core.links import Links, pair_score
+from nearfit.core.machine import Gpu, Machine, NumaNode, Pool
+from nearfit.core.units import GIB, GpuUuid, NumaId
+from nearfit.host.gpus import Census, Device, GpuSource
+from nearfit.host.sysfs import pci_numa_node, read_numa_nodes
+
+_REREAD_SECONDS = 10
+_SILENT_SECONDS = 30
+
+
+class Inventory:
+    def __init__(
+        self, settings: Settings, source: GpuSource, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._settings = settings
+        self._source = source
+        self._clock = clock
+        self._census: Census | None = None
+        self._census_seen = self._read_at = clock()
+        self._hardware = Machine()
+        self._nodes = read_numa_nodes(settings.sys_root)
+        unknown = set(settings.reserved_memory.by_node) - {node.id for node in self._nodes}
+        if unknown:
+            have = ", ".join(str(node.id) for node in self._nodes) or "none"
+            raise NearfitError(f"--reserved-memory names NUMA node {min(unknown)}. This machine has: {have}.")
+
+    def machine(self, books: Books) -> Machine:
+        """`books` only lends a name to GPUs that the driver cannot name now. Totals never come from it."""
+        census, now = self._source.census, self._clock()
+        if census is not self._census or now - self._read_at >= _REREAD_SECONDS:
+            if census is not self._census:
+                self._census, self._census_seen = census, now
+            self._read_at = now
+            self._nodes = read_numa_nodes(self._settings.sys_root)
+            self._hardware = self._describe(census)
+        gpus = [*(self._with_health(gpu, now) for gpu in self._hardware.gpus), *self._missing(census, books)]
+        return replace(self._hardware, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.index)))
+
+    def troubles(self) -> Iterator[str]:
+        census = self._source.census
+        if census.error:
+            yield f"{census.error}. No GPU is offered. If the node has none, set --gpu-backend=none."
+        elif not census.complete:
+            yield "NVML has not yet answered for every GPU. Those it has not are left out."
+        named = {gpu.index for gpu in self._hardware.gpus}
+        for index, reason in census.unreadable.items():
+            if index not in named:
+                yield f"GPU {index} cannot be read: {reason}. The other GPUs are not affected."
+
+    def unmatched_selection(self) -> str:
+        """What is wrong with --whole-gpus, once every GPU is known."""
+        census = self._source.census
+        if not census.complete or census.unreadable:
+            return ""
+        known = {text for d in census.devices.values() for text in (str(d.index), d.uuid.lower())}
+        unknown = self._settings.whole_gpus.entries - known
+        if not unknown:
+            return ""
+        return (
+            f"--whole-gpus names {quote(min(unknown))}, which is not one of this node's {census.count} GPUs. "
+            "Use the indexes or UUIDs that 'nvidia-smi -L' lists."
+        )
+
+    def _describe(self, census: Census) -> Machine:
+        gpus = tuple(self._gpu(device) for device in census.devices.values())
+        bare = Machine(gpus, self._nodes)
+        return Machine(gpus, tuple(self._less_reserve(node, bare) for node in self._nodes), _links(census))
+
+    def _less_reserve(self, node: NumaNode, machine: Machine) -> NumaNode:
+        # A GPU with unified memory takes its slices from the host's, which must not be sold twice.
+        lent = sum(
+            gpu.allocatable
+            for gpu in machine.gpus
+            if gpu.memory is None and machine.home[gpu.uuid] in (node.id, None)
+        )
+        reserved = self._settings.reserved_memory.on(node.id) + lent if node.has_host_memory else 0
+        return replace(node, reserved=min(reserved, max(0, node.total - node.hugepages)))
+
+    def _gpu(self, device: Device) -> Gpu:
+        size = self._settings.unified_gpu_memory if device.memory is None else device.memory - device.reserved
+        allocatable = max(0, size) // GIB * GIB
+        pool = self._pool(device.index, device.uuid, allocatable)
+        return Gpu(
+            device.uuid,
+            device.index,
+            device.memory,
+            0 if device.mig else allocatable,
+            self._numa_of(device),
+            Pool.NONE if device.mig else pool,
+            device.name,
+            device.minor,
+            withheld="it is in MIG mode" if device.mig else "",
+        )
+
+    def _pool(self, index: int, uuid: GpuUuid, allocatable: int) -> Pool:
+        return Pool.WHOLE if self._settings.whole_gpus.has(index, uuid) or not allocatable else Pool.SLICES
+
+    def _numa_of(self, device: Device) -> NumaId | None:
+        node = pci_numa_node(self._settings.sys_root, device.bus_id)
+        if node in {known.id for known in self._nodes}:
+            return node
+        # An affinity for several nodes says nothing. Those with no CPUs are the GPU's own memory.
+        near = [known.id for known in self._nodes if known.cpus and known.id in device.near_nodes]
+        return near[0] if len(near) == 1 else None
+
+    def _with_health(self, gpu: Gpu, now: float) -> Gpu:
+        reading = self._source.readings.get(gpu.uuid)
+        if reading and reading.fault:
+            return replace(gpu, fault=reading.fault)
+        patience = _SILENT_SECONDS + self._source.interval
+        if now - (reading.taken if reading else self._census_seen) > patience:
+            return replace(gpu, withheld=f"NVML has not answered for it in over {patience:g} s")
+        return gpu
+
+    def _missing(self, census: Census, books: Books) -> Iterator[Gpu]:
+        for gpu in books.machine.gpus:
+            if gpu.uuid in self._hardware.gpu:
+                continue
+            pool = self._pool(gpu.index, gpu.uuid, gpu.allocatable)
+            if gpu.index in census.unreadable:
+                yield replace(gpu, pool=pool, fault=census.unreadable[gpu.index], withheld="")
+            elif not books.load(gpu.uuid).tenants:
+                continue
+            elif census.complete:
+                yield replace(gpu, pool=pool, fault="the driver no longer lists it", withheld="")
+            else:
+                yield replace(gpu, pool=pool, fault="", withheld="NVML has not answered for it")
+
+
+def _links(census: Census) -> Links:
+    links: dict[GpuUuid, dict[GpuUuid, int]] = {device.uuid: {} for device in census.devices.values()}
+    for a, b in combinations(sorted(census.devices.values(), key=lambda device: device.index), 2):
+        direct = min(a.nvlinks.count(b.bus_id), b.nvlinks.count(a.bus_id))
+        switched = min(a.switch_links, b.switch_links)
+        score = pair_score(census.pcie_levels.get((a.index, b.index)), direct + switched)
+        links[a.uuid][b.uuid] = links[b.uuid][a.uuid] = score
+    return links

@@ -1,0 +1,27 @@
+"""What the probe tells its parent: one JSON object on each line."""
+
+import msgspec
+
+from nearfit.host.gpus import Device, Reading
+
+
+class Driver(msgspec.Struct, tag=True):
+    version: str
+    count: int
+
+
+class NoDriver(msgspec.Struct, tag=True):
+    reason: str
+
+
+class Unreadable(msgspec.Struct, tag=True):
+    index: int
+    reason: str
+
+
+class Topology(msgspec.Struct, tag=True):
+    levels: list[tuple[int, int, int]]
+    """Two GPUs' indexes, the lower first, and their PCIe level."""
+
+
+Message = Driver | NoDriver | Device | Unreadable | Topology | Reading

@@ -1,0 +1,135 @@
+"""The parent's side: keeps a probe running, and replaces one that has died, hung or lost a GPU."""
+
+import logging
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO
+
+import msgspec
+
+from nearfit.host.gpus import Census, Device, GpuSource, Reading
+from nearfit.host.nvml.messages import Driver, Message, NoDriver, Topology, Unreadable
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 60.0
+_CENSUS_PATIENCE = 3.0
+_decode = msgspec.json.Decoder(Message).decode
+
+
+class NvmlGpus(GpuSource):
+    def __init__(self, interval: float, patience: float = 60.0) -> None:
+        """A probe is replaced when a GPU has given no good reading for `patience` seconds."""
+        super().__init__(interval)
+        self._patience = patience + interval
+        self._child: subprocess.Popen[bytes] | None = None
+        self._abandoned: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._supervise, name="nvml", daemon=True).start()
+
+    def stop(self) -> None:
+        super().stop()
+        if self._child:
+            self._child.kill()
+
+    def _supervise(self) -> None:
+        pause = 0.5
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            try:
+                self._run_probe()
+            except OSError as error:
+                self._publish(Census(error=f"the NVML probe did not start: {error}"))
+            except Exception:
+                log.exception("the NVML probe's reader failed")
+            pause = 1.0 if time.monotonic() - began > self._patience else min(2 * pause, _LONGEST_PAUSE)
+            self._stopping.wait(pause)
+
+    def _run_probe(self) -> None:
+        command = [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", str(self.interval)]
+        self._child = child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+        assert child.stdin and child.stdout
+        try:
+            with child.stdin, child.stdout:
+                self._listen(child.stdout)
+        finally:
+            child.kill()
+            try:
+                child.wait(timeout=1)
+            except subprocess.TimeoutExpired:
+                self._abandoned = child
+
+    def _listen(self, output: IO[bytes]) -> None:
+        """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
+        census, mapped, shown = Census(), False, None
+        began = counted = time.monotonic()
+        last_good: dict[int, float] = {}
+        for message in _messages(output):
+            now = time.monotonic()
+            match message:
+                case NoDriver(reason):
+                    self._publish(Census(error=reason))
+                    return
+                case Reading():
+                    self._record(message)
+                    if not message.fault:
+                        last_good |= {i: now for i, d in census.devices.items() if d.uuid == message.uuid}
+                case Driver(version, count):
+                    census, counted = Census(count, driver=version), now
+                case Device() | Unreadable() | Topology():
+                    census, mapped = _updated(census, message), mapped or isinstance(message, Topology)
+            ready = (census.complete and mapped) or now - counted > _CENSUS_PATIENCE
+            if census.count is not None and ready and census is not shown:
+                self._publish(shown := census)
+            indexes = range(1 if census.count is None else census.count)
+            stuck = now - min((last_good.get(index, began) for index in indexes), default=now)
+            # A process stuck in the driver may outlive SIGKILL. One such is enough.
+            if stuck > self._patience and (self._abandoned is None or self._abandoned.poll() is not None):
+                log.warning("a GPU has given no good reading for %.0f s; starting NVML afresh", stuck)
+                return
+            if self._stopping.is_set():
+                return
+        if not self._stopping.is_set():
+            log.warning("the NVML probe ended; starting another")
+            self.settled.set()
+
+
+def _updated(census: Census, message: Device | Unreadable | Topology) -> Census:
+    if isinstance(message, Topology):
+        return replace(census, pcie_levels={(a, b): level for a, b, level in message.levels})
+    devices = {index: device for index, device in census.devices.items() if index != message.index}
+    unreadable = {index: reason for index, reason in census.unreadable.items() if index != message.index}
+    if isinstance(message, Device):
+        devices[message.index] = message
+    else:
+        unreadable[message.index] = message.reason
+    return replace(census, devices=devices, unreadable=unreadable)
+
+
+def _messages(output: IO[bytes]) -> Iterator[Message | None]:
+    """None after each silent second, so that the caller can watch the clock."""
+    pending = b""
+    poller = select.poll()
+    poller.register(output, select.POLLIN)
+    while True:
+        if not poller.poll(1000):
+            yield None
+            continue
+        chunk = os.read(output.fileno(), 1 << 16)
+        if not chunk:
+            return
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            try:
+                yield _decode(line)
+            except msgspec.DecodeError:
+                log.debug("NVML printed: %r", line[:200])

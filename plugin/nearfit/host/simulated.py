@@ -1,0 +1,67 @@
+"""GPUs that do not exist, for the demo and for clusters that have none."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from nearfit.core.units import MIB, GpuUuid
+from nearfit.host.cdi import VISIBLE_DEVICES
+from nearfit.host.files import list_names
+from nearfit.host.gpus import Census, Device, GpuSource, Process, Reading
+
+_DRIVER_RESERVE = 512 * MIB
+_PRETENDED_USE = 0.75
+
+
+class SimulatedGpus(GpuSource):
+    """Spread over the NUMA nodes, in NVLink pairs. A container pretends to use 3/4 of its slice."""
+
+    def __init__(self, interval: float, sizes: Sequence[int], nodes: Sequence[int], proc_root: Path) -> None:
+        super().__init__(interval)
+        self._proc_root = proc_root
+        self._devices = {
+            index: Device(
+                index,
+                GpuUuid(f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'nearfit simulated GPU {index}')}"),
+                "Simulated GPU",
+                size,
+                reserved=min(size, _DRIVER_RESERVE),
+                bus_id=f"simulated-{index}",
+                near_nodes=(nodes[index * len(nodes) // len(sizes)],) if nodes else (),
+                nvlinks=(f"simulated-{index ^ 1}",) * 12,
+            )
+            for index, size in enumerate(sizes)
+        }
+
+    def start(self) -> None:
+        self._publish(Census(len(self._devices), self._devices, driver="simulated"))
+        threading.Thread(target=self._run, name="simulated-gpus", daemon=True).start()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            users = list(self._users())
+            for device in self._devices.values():
+                processes = tuple(process for gpus, process in users if device.uuid in gpus)
+                memory = sum(process.memory or 0 for process in processes)
+                busy = min(100, sum(process.busy_percent or 0 for process in processes))
+                self._record(Reading(device.uuid, time.monotonic(), memory, busy, processes))
+            self._stopping.wait(self.interval)
+
+    def _users(self) -> Iterator[tuple[str, Process]]:
+        """The first process of each container that was handed a slice."""
+        seen = set()
+        for pid in sorted(int(name) for name in list_names(self._proc_root) if name.isdigit()):
+            directory = self._proc_root / str(pid)
+            try:
+                lines = os.fsdecode((directory / "environ").read_bytes()).split("\0")
+                env = dict(line.split("=", 1) for line in lines if "=" in line)
+                memory, percent = int(env["NEARFIT_GPU_MEMORY_BYTES"]), int(env["NEARFIT_GPU_PERCENT"])
+                gpus, cgroup = env[VISIBLE_DEVICES], (directory / "cgroup").read_bytes()
+            except (OSError, KeyError, ValueError):
+                continue
+            if cgroup not in seen and 0 <= memory < 1 << 60 and 0 <= percent <= 100:
+                seen.add(cgroup)
+                yield gpus, Process(pid, int(memory * _PRETENDED_USE), int(percent * _PRETENDED_USE))

@@ -1,0 +1,100 @@
+"""The pods bound to this node, as the API server has them."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from nearfit.core import names, phases
+from nearfit.core.errors import NearfitError
+from nearfit.core.units import PodUid
+from nearfit.kube.client import ApiServer, Follower
+
+_MIRROR_OF = "kubernetes.io/config.mirror"
+
+
+class _Container(msgspec.Struct, rename="camel"):
+    name: str
+    restart_policy: str = ""
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    containers: list[_Container] = []
+    init_containers: list[_Container] = []
+
+
+class _Metadata(msgspec.Struct):
+    uid: str
+    annotations: dict[str, str] = {}
+
+
+class _Status(msgspec.Struct):
+    phase: str = ""
+
+
+class _Pod(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    annotations: Mapping[str, str]
+    """Ours alone."""
+    phases: phases.Phases
+    finished: bool
+
+
+def _parse(raw: msgspec.Raw) -> tuple[PodUid, Pod]:
+    pod = msgspec.json.decode(raw, type=_Pod)
+    annotations = pod.metadata.annotations
+    init = [(container.name, container.restart_policy == "Always") for container in pod.spec.init_containers]
+    return PodUid(annotations.get(_MIRROR_OF) or pod.metadata.uid), Pod(
+        {key: value for key, value in annotations.items() if key.startswith(names.PREFIX)},
+        phases.from_spec(init, (container.name for container in pod.spec.containers)),
+        pod.status.phase in ("Succeeded", "Failed"),
+    )
+
+
+class NodePods:
+    def __init__(self, server: ApiServer, node_name: str) -> None:
+        self.node_name = node_name
+        self._pods: dict[PodUid, Pod] = {}
+        self._follower = Follower(
+            server, "/api/v1/pods", f"spec.nodeName={node_name}", self._replace_all, self._change
+        )
+
+    @classmethod
+    def find(cls, environ: Mapping[str, str]) -> "NodePods | None":
+        """None where there is no API server to ask."""
+        server = ApiServer.find(environ)
+        if server is None:
+            return None
+        if not environ.get("NODE_NAME"):
+            raise NearfitError(
+                "NODE_NAME is not set, so this node's pods cannot be found on the API server. "
+                "Set it from spec.nodeName, or pass --api-server=none."
+            )
+        return cls(server, environ["NODE_NAME"])
+
+    def start(self, stopping: threading.Event) -> None:
+        threading.Thread(target=self._follower.run, args=(stopping,), name="pods", daemon=True).start()
+
+    def get(self, uid: PodUid) -> Pod | None:
+        return self._pods.get(uid)
+
+    @property
+    def error(self) -> str:
+        return self._follower.error
+
+    def _replace_all(self, items: list[msgspec.Raw]) -> None:
+        self._pods = dict(map(_parse, items))
+
+    def _change(self, raw: msgspec.Raw, deleted: bool) -> None:
+        uid, pod = _parse(raw)
+        if deleted:
+            self._pods.pop(uid, None)
+        else:
+            self._pods[uid] = pod

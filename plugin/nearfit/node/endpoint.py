@@ -1,0 +1,130 @@
+"""One resource's socket, kept alive and registered with whichever kubelet is running."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+
+import grpc
+
+from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit._proto.deviceplugin import api_pb2_grpc as rpc
+from nearfit.node.servicers import Servicer
+from nearfit.node.sockets import KUBELET_SOCKET, grpc_address, socket_name
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 1.0
+_WATCH_EXPECTED_WITHIN = 5.0
+_REGISTER_TIMEOUT = 12.0
+# A shared connection would carry its backoff from the dead kubelet over to the new one.
+_CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+
+
+class Endpoint:
+    def __init__(self, directory: Path, servicer: Servicer) -> None:
+        self.servicer = servicer
+        self._directory = directory
+        self._server: grpc.aio.Server | None = None
+        self._socket: Path | None = None
+        self._active = True
+        self._registered_with: tuple[int, int] | None = None
+        self._registered_at = 0.0
+        self._stream_ended = False
+        self._failure = ""
+        self._wake = asyncio.Event()
+        servicer.on_watcher_change = self._on_watcher_change
+
+    @property
+    def trouble(self) -> str:
+        """Empty while a kubelet is watching, or none needs to."""
+        if self.servicer.watchers or not self._active:
+            return ""
+        return f"no kubelet is watching {self.servicer.resource}" + (self._failure and f": {self._failure}")
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def set_active(self, active: bool) -> None:
+        """Inactive, it keeps its stream: ending that would make the kubelet drop the new owner."""
+        if active and not self._active:
+            self._registered_with = None
+            self.wake()
+        self._active = active
+
+    def _on_watcher_change(self, joined: bool) -> None:
+        # Whichever stream ends, the kubelet drops the resource's current connection.
+        if not joined:
+            self._stream_ended = True
+            self.wake()
+
+    async def run(self) -> None:
+        pause = _FIRST_PAUSE
+        try:
+            while True:
+                self._wake.clear()
+                settled = not self._active or await self._keep_registered()
+                try:
+                    await asyncio.wait_for(self._wake.wait(), _LONGEST_PAUSE if settled else pause)
+                    pause = _FIRST_PAUSE
+                except TimeoutError:
+                    pause = _FIRST_PAUSE if settled else min(2 * pause, _LONGEST_PAUSE)
+        finally:
+            await self._unbind()
+
+    async def _keep_registered(self) -> bool:
+        try:
+            if self._socket is None or not self._socket.exists():
+                await self._bind()
+            if self._stream_ended:
+                # Let the kubelet finish dropping the old connection, or it drops the new one instead.
+                await asyncio.sleep(_FIRST_PAUSE)
+                self._stream_ended, self._registered_with = False, None
+            status = (self._directory / KUBELET_SOCKET).stat()
+            kubelet, now = (status.st_ino, status.st_ctime_ns), asyncio.get_running_loop().time()
+            unwatched = not self.servicer.watchers and now - self._registered_at > _WATCH_EXPECTED_WITHIN
+            if kubelet != self._registered_with or unwatched:
+                await self._register()
+                self._registered_with, self._registered_at, self._failure = kubelet, now, ""
+                log.info("registered %s with the kubelet", self.servicer.resource)
+        except grpc.aio.AioRpcError as error:
+            self._fail(str(error.details()))
+        except (OSError, RuntimeError) as error:
+            self._fail(str(error))
+        return not self._failure
+
+    def _fail(self, cause: str) -> None:
+        if not self._failure:
+            log.info("waiting to register %s: %s", self.servicer.resource, cause)
+        self._failure, self._registered_with = cause, None
+
+    async def _bind(self) -> None:
+        await self._unbind()
+        path = self._directory / socket_name(self.servicer.resource)
+        self._directory.stat()
+        server = grpc.aio.server()
+        rpc.add_DevicePluginServicer_to_server(self.servicer, server)  # type: ignore[arg-type]
+        server.add_insecure_port(grpc_address(path))
+        self._server, self._socket, self._registered_with = server, path, None
+        await server.start()
+
+    async def _unbind(self) -> None:
+        server, self._server = self._server, None
+        if server and self._socket:
+            await server.stop(None)
+            with contextlib.suppress(OSError):
+                self._socket.unlink()
+        self._socket = None
+
+    async def _register(self) -> None:
+        assert self._socket
+        request = api.RegisterRequest(
+            version="v1beta1",
+            endpoint=self._socket.name,
+            resource_name=self.servicer.resource,
+            options=self.servicer.options,
+        )
+        target = grpc_address(self._directory / KUBELET_SOCKET)
+        async with grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS) as channel:
+            await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_TIMEOUT)  # type: ignore[misc]

@@ -1,0 +1,81 @@
+"""Making grants real: the pin on the pod's cgroup, then the spec that lets its containers start."""
+
+import logging
+from collections.abc import Iterable
+
+from nearfit.config.settings import Settings
+from nearfit.core import names
+from nearfit.core.books import Books, PodGrant
+from nearfit.core.machine import Pool
+from nearfit.core.units import PodUid, in_gib, join_ids
+from nearfit.host.cgroups import PodCgroup
+from nearfit.node.managers import Managers
+from nearfit.node.problems import Problems
+from nearfit.node.sighting import Sighting
+from nearfit.node.specs import Specs
+
+log = logging.getLogger(__name__)
+
+
+class Handover:
+    def __init__(self, settings: Settings, specs: Specs, managers: Managers, problems: Problems) -> None:
+        self._whole_by_cdi = "cdi-cri" in settings.device_list_strategy
+        self._specs = specs
+        self._managers = managers
+        self._problems = problems
+
+    def apply(self, pod: PodUid, books: Books, sighting: Sighting) -> None:
+        """Harmless to repeat."""
+        grant = books.pods[pod]
+        self._pin(grant, sighting.cgroups[pod])
+        if claims := sighting.claims(pod):
+            self._specs.write(grant, claims, books.machine)
+
+    def apply_all(self, pods: Iterable[PodUid], books: Books, sighting: Sighting) -> None:
+        for pod in pods:
+            with self._problems.noting(("handover", pod)):
+                self.apply(pod, books, sighting)
+
+    def repair(self, books: Books, sighting: Sighting) -> None:
+        """Puts back pins and specs that something else has changed or removed."""
+        live, written = books.pods.keys() & sighting.cgroups.keys(), self._specs.pods()
+        self.apply_all(live - written, books, sighting)
+        for pod in live & written:
+            with self._problems.noting(("handover", pod)):
+                if self._pin(books.pods[pod], sighting.cgroups[pod]):
+                    log.warning("pinned pod %s to NUMA node %s again", pod, join_ids(books.pods[pod].numa))
+
+    def tidy(self, books: Books) -> None:
+        for pod in self._specs.pods() - books.pods.keys() - books.unaccounted:
+            self._specs.remove(pod)
+        self._problems.forget(lambda topic: isinstance(topic, tuple) and topic[1] not in books.pods)
+
+    def define_whole_gpus(self, books: Books) -> None:
+        """Those still held count too: their containers may restart after the settings have changed."""
+        offered = {gpu.uuid for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE and self._whole_by_cdi}
+        bare = self._specs.write_whole(
+            [g for g in books.machine.gpus if g.uuid in offered | books.held_whole]
+        )
+        missing = join_ids(gpu.index for gpu in bare if gpu.uuid in offered)
+        advice = (
+            f"No NVIDIA toolkit CDI spec covers GPU {missing}. Run 'nvidia-ctk cdi generate' on the node."
+        )
+        self._problems.set("toolkit", [advice if missing else "", *self._specs.others.faults()])
+
+    def _pin(self, grant: PodGrant, cgroup: PodCgroup) -> bool:
+        if not grant.numa:
+            return False
+        self._problems.set(("limit", grant.pod), [_limit_warning(grant, cgroup.memory_limit())])
+        # A second writer would make the Memory Manager's books wrong.
+        return not self._managers.pinned_nodes(grant.pod) and cgroup.pin(frozenset(grant.numa))
+
+
+def _limit_warning(grant: PodGrant, limit: int | None) -> str:
+    granted = sum(grant.numa.values())
+    if limit is not None and limit <= granted:
+        return ""
+    has = "no memory limit" if limit is None else f"a memory limit of {-(-limit >> 20)} MiB"
+    return (
+        f"Pod {grant.pod} has {has}, so it can take more than its {in_gib(granted)} GiB from its NUMA node. "
+        f"Give its containers memory limits that add up to no more than its {names.NUMA_MEMORY}."
+    )

@@ -1,0 +1,236 @@
+"""Every decision on the node: placing pods and ending grants. All of it runs on one thread."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+from nearfit.config.settings import Settings
+from nearfit.core.books import Books, PodGrant
+from nearfit.core.errors import NearfitError, quote
+from nearfit.core.fit import Refusal, place
+from nearfit.core.units import PodUid, in_gib
+from nearfit.host import procfs
+from nearfit.host.cgroups import Cgroups
+from nearfit.host.inventory import Inventory
+from nearfit.kube.pods import NodePods
+from nearfit.node import recovery
+from nearfit.node.assignments import Assignments, assignments_file
+from nearfit.node.demands import NotSeenYet, demand_of
+from nearfit.node.handover import Handover
+from nearfit.node.ledger import Ledger
+from nearfit.node.managers import Managers
+from nearfit.node.offers import Offer, offers_for
+from nearfit.node.problems import Problems
+from nearfit.node.rivals import Rival, Rivals
+from nearfit.node.sighting import Sighting
+from nearfit.node.specs import Specs
+from nearfit.node.withholding import withhold
+
+log = logging.getLogger(__name__)
+
+_REPAIR_SECONDS = 3
+
+
+class Refused(NearfitError):
+    """The pod waits, and the kubelet will ask again."""
+
+
+class UnknownDevices(NearfitError):
+    pass
+
+
+class Keeper:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        inventory: Inventory,
+        api: NodePods | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.problems = Problems()
+        self._settings, self._ledger, self._inventory, self._api = settings, ledger, inventory, api
+        self._clock = clock
+        self._boot_id = procfs.boot_id(settings.proc_root)
+        self._cgroups = Cgroups(settings.cgroup_root)
+        self._assignments = assignments_file(settings.kubelet_dir)
+        self._managers = Managers(settings.kubelet_dir)
+        self._specs = Specs(settings)
+        self._handover = Handover(settings, self._specs, self._managers, self.problems)
+        self._rivals = Rivals(settings, clock)
+        self._rival: Rival | None = None
+        self._hardware = inventory.machine(ledger.books)
+        self._recovering = not ledger.restored
+        self._grace_ends: float | None = None
+        self._repair_due = clock()
+        self._waiters_tried_on: Books | None = None
+        self._offered: tuple[tuple[object, ...], dict[str, Offer]] = ((), {})
+        self.problems.set("checkpoint at start", [ledger.damage])
+
+    @property
+    def has_rival(self) -> bool:
+        return self._rival is not None
+
+    def prepare(self, resource: str, ids: frozenset[str]) -> None:
+        """Returns once the container that holds these IDs can start on its grant."""
+        assignments = self._assignments.read()
+        holders = assignments.holders(resource, ids) if assignments else []
+        sighting = self._look(assignments)
+        if holders and not any(pod in sighting.cgroups for pod, _ in holders):
+            sighting = self._look(assignments, afresh=True)
+        starting = [(pod, container) for pod, container in holders if pod in sighting.cgroups]
+        if not starting:
+            raise UnknownDevices(
+                f"no live pod holds exactly these {len(ids)} IDs of {resource} in {self._assignments.path}. "
+                "Check that --kubelet-dir and --cgroup-root are the host's."
+            )
+        books = self._ledger.books
+        # A container that restarts on its grant needs no write, so a full disk does not stop it.
+        if not all(pod in books.pods and books.pods[pod].boot_id == self._boot_id for pod, _ in starting):
+            books = self._decide(sighting, starting)
+        # A race in the kubelet can give two pods the same IDs. Each has its own CDI names, so one that
+        # was refused still cannot start.
+        placed = {pod: container for pod, container in starting if pod in books.pods}
+        if not placed:
+            pod = starting[0][0]
+            if self._api and (self._api.get(pod) is None or pod not in books.waiting):
+                raise NotSeenYet.on(self._api)
+            raise Refused(books.waiting[pod])
+        for pod, container in placed.items():
+            _refuse_broken_gpus(books, pod, container)
+            self._handover.apply(pod, books, sighting)
+
+    def reconcile(self) -> dict[str, Offer]:
+        """Each step fails alone. Returns what to offer the kubelet now."""
+        problems, assignments, sighting = self.problems, None, None
+        with problems.noting("inventory"):
+            self._hardware = self._inventory.machine(self._ledger.books)
+        with problems.noting("assignments"):
+            assignments = self._assignments.read()
+        with problems.noting("rivals"):
+            self._rival = self._rivals.find(self._hardware, assignments)
+        with problems.noting("cgroups"):
+            sighting = self._look(assignments)
+        self._ledger.observe(withhold(self._hardware, self._ledger.books, sighting, self._rival))
+        if sighting:
+            self._ledger.rewrite_if_missing()
+            with problems.noting("ledger"):
+                self._decide(sighting)
+        if self._clock() >= self._repair_due:
+            self._repair_due = self._clock() + _REPAIR_SECONDS
+            with problems.noting("repair"):
+                self._handover.define_whole_gpus(self._ledger.books)
+                if sighting:
+                    self._handover.repair(self._ledger.books, sighting)
+        problems.set("machine", self._troubles())
+        return self._offers(assignments, frozenset(sighting.cgroups if sighting else ()))
+
+    def _look(self, assignments: Assignments | None, *, afresh: bool = False) -> Sighting:
+        cgroups = self._cgroups.pods(afresh=afresh)
+        # The grace runs from when the kubelet's cgroup is first seen: before that no pod can return.
+        if self._grace_ends is None:
+            self._grace_ends = self._clock() + self._settings.reboot_grace
+        return Sighting(cgroups, assignments, self._boot_id, self._clock() < self._grace_ends, self._api)
+
+    def _decide(self, sighting: Sighting, starting: Collection[tuple[PodUid, str]] = ()) -> Books:
+        """Releases, then older waiters, then the pods that are starting: one write for all of it."""
+        before = self._ledger.books
+        books = self._settle(before, sighting, starting)
+        new = [pod for pod, _ in starting if pod not in books.pods]
+        room_changed = self._waiters_tried_on is None or _room(books) != _room(self._waiters_tried_on)
+        queue = [*(books.waiting if room_changed else ()), *new]
+        complete = True
+        for pod in dict.fromkeys(queue):
+            books, tried = self._offer_room(books, pod, sighting)
+            complete &= tried
+        self._ledger.commit(books)
+        # Recovery is not over while the kubelet has a checkpoint that we could not read.
+        self._recovering &= sighting.assignments is None and self._assignments.path.exists()
+        self._waiters_tried_on = books if complete else None
+        _log_changes(before, books)
+        self._handover.tidy(books)
+        changed = (pod for pod, grant in books.pods.items() if before.pods.get(pod) is not grant)
+        self._handover.apply_all(
+            [p for p in changed if p in sighting.cgroups and p not in new], books, sighting
+        )
+        return books
+
+    def _settle(self, books: Books, sighting: Sighting, starting: Collection[tuple[PodUid, str]]) -> Books:
+        books = recovery.adopt_specs(books.without(sighting.ended(books)), sighting, self._specs)
+        if self._recovering:
+            books = recovery.suspect_the_rest(books, sighting)
+        books = recovery.clear_suspects(books, sighting, self._settings.log_root, starting)
+        books = recovery.welcome_back(books, sighting)
+        if (whole := sighting.whole_grants(books)) != books.whole:
+            books = replace(books, whole=whole)
+        machine = withhold(self._hardware, books, sighting, self._rival)
+        return books if machine == books.machine else replace(books, machine=machine)
+
+    def _offer_room(self, books: Books, pod: PodUid, sighting: Sighting) -> tuple[Books, bool]:
+        """The books with the pod placed or waiting, and whether enough was known of it to try."""
+        claims = sighting.claims(pod)
+        if not claims:
+            return books, False
+        try:
+            outcome = place(books, demand_of(pod, claims, books.machine, self._managers, self._api))
+        except NearfitError as error:
+            unseen = isinstance(error, NotSeenYet)
+            # It is normal to be a moment behind the kubelet, and not worth a write.
+            if unseen and self._api and not self._api.error:
+                return books, pod not in books.waiting
+            return books.with_waiter(pod, str(error)), not unseen
+        if isinstance(outcome, Refusal):
+            return books.with_waiter(pod, outcome.explain()), True
+        return books.with_grant(replace(outcome, boot_id=self._boot_id)), True
+
+    def _troubles(self) -> Iterator[str]:
+        books = self._ledger.books
+        yield from self._inventory.troubles()
+        yield self._inventory.unmatched_selection()
+        yield from books.overbookings()
+        for gpu in books.machine.gpus:
+            if gpu.unavailable:
+                yield f"GPU {gpu.index} {'is unhealthy' if gpu.fault else 'is withheld'}: {gpu.unavailable}."
+        if self._api and self._api.error:
+            yield f"New pods wait, because the API server cannot be reached: {self._api.error}"
+
+    def _offers(self, assignments: Assignments | None, live: frozenset[PodUid]) -> dict[str, Offer]:
+        books = self._ledger.books
+        inputs = (books, assignments, live, self._rival)
+        if inputs != self._offered[0]:
+            self._offered = inputs, offers_for(books, assignments, live, whole=self._rival is None)
+        return self._offered[1]
+
+
+def _room(books: Books) -> tuple[object, ...]:
+    return books.machine, books.pods, books.whole, books.unaccounted
+
+
+def _refuse_broken_gpus(books: Books, pod: PodUid, container: str) -> None:
+    for held in books.pods[pod].slices:
+        for uuid in held.gpus if held.container == container else ():
+            if (gpu := books.machine.gpu.get(uuid)) and gpu.fault:
+                raise Refused(
+                    f"its GPU {gpu.index} is unhealthy: {gpu.fault}. "
+                    "It starts when the GPU is well; delete the pod to have it placed elsewhere."
+                )
+
+
+def _log_changes(before: Books, after: Books) -> None:
+    if before is after:
+        return
+    for pod in before.pods.keys() - after.pods.keys():
+        log.info("released pod %s", pod)
+    for pod in after.pods.keys() - before.pods.keys():
+        log.info("granted pod %s: %s", pod, _describe(after.pods[pod]))
+    for pod in after.waiting.keys() - before.waiting.keys():
+        log.info("pod %s waits: %s", pod, after.waiting[pod])
+
+
+def _describe(grant: PodGrant) -> str:
+    slices = (
+        f"{quote(held.container)} {in_gib(held.memory)} GiB and {held.percent}% of {','.join(held.gpus)}"
+        for held in grant.slices
+    )
+    return "; ".join([*slices, *(f"{in_gib(size)} GiB on NUMA node {n}" for n, size in grant.numa.items())])

@@ -1,0 +1,57 @@
+"""What the kubelet's CPU and Memory Managers have set aside for a pod.
+
+It comes from their state files. PodResources says the same, but leaves out UIDs and init containers,
+and a call to it during an admission can make the kubelet give one device ID to two pods.
+"""
+
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from nearfit.core.errors import NearfitError
+from nearfit.core.units import NumaId, PodUid, parse_id_list
+from nearfit.host.files import ParsedFile
+
+_Entry = TypeVar("_Entry")
+
+
+class _Block(msgspec.Struct, rename="camel"):
+    numa_affinity: list[NumaId] | None
+
+
+class _State(msgspec.Struct, Generic[_Entry], rename="camel"):
+    policy_name: str
+    entries: dict[PodUid, dict[str, _Entry]] | None = None
+
+
+def _state_file(path: Path, shape: type[_State[_Entry]]) -> ParsedFile[dict[PodUid, dict[str, _Entry]]]:
+    def parse(content: bytes) -> dict[PodUid, dict[str, _Entry]]:
+        try:
+            return msgspec.json.decode(content, type=shape).entries or {}
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise NearfitError(
+                f"{path} is not in the shape that Kubernetes 1.34 writes ({error}). "
+                "Run a nearfit release that supports this kubelet."
+            ) from None
+
+    return ParsedFile(path, parse)
+
+
+class Managers:
+    def __init__(self, kubelet_dir: Path) -> None:
+        self._memory = _state_file(kubelet_dir / "memory_manager_state", _State[list[_Block]])
+        self._cpus = _state_file(kubelet_dir / "cpu_manager_state", _State[str])
+
+    def pinned_nodes(self, pod: PodUid) -> frozenset[NumaId]:
+        containers = (self._memory.read() or {}).get(pod, {}).values()
+        return frozenset(
+            node for blocks in containers for block in blocks for node in block.numa_affinity or ()
+        )
+
+    def exclusive_cpus(self, pod: PodUid) -> frozenset[int]:
+        """They are only a preference, so a file that cannot be read stops no pod."""
+        try:
+            return parse_id_list(",".join((self._cpus.read() or {}).get(pod, {}).values()))
+        except NearfitError:
+            return frozenset()

@@ -1,0 +1,139 @@
+"""The device lists: which IDs each resource has, and which of them are healthy.
+
+A counted resource's IDs are interchangeable, so none belongs to a GPU. Health only keeps the count
+right, and must never fall on an ID that a pod on a sound GPU holds: the next kubelet restart would
+fail that pod.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nearfit.core import names
+from nearfit.core.books import Books, ContainerGrant
+from nearfit.core.errors import NearfitError
+from nearfit.core.links import Links
+from nearfit.core.machine import Gpu, Machine, Pool
+from nearfit.core.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
+from nearfit.node.assignments import Assignments
+
+LARGEST_LIST = 4 * MIB
+"""The kubelet drops the stream at a longer message."""
+
+ID_PREFIX = {
+    names.GPU_MEMORY: "gib",
+    names.GPU_PERCENT: "pct",
+    names.GPU_COUNT: "cnt",
+    names.NUMA_MEMORY: "mem",
+    names.WHOLE_GPU: "gpu",
+}
+
+
+class Item(NamedTuple):
+    healthy: bool
+    numa: NumaId | None = None
+
+
+_HEALTHY, _UNHEALTHY = Item(True), Item(False)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    items: Mapping[str, Item]
+    links: Links = field(default_factory=dict)
+
+
+def offers_for(
+    books: Books, assignments: Assignments | None, live: Set[PodUid], *, whole: bool
+) -> dict[str, Offer]:
+    """A resource that this node has nothing of is left out, and so is the whole one without `whole`."""
+    offers = {}
+    for resource in names.COUNTED_RESOURCES:
+        if items := _counted(resource, books, assignments, live):
+            offers[resource] = Offer(items)
+    gpus = [gpu for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE]
+    if whole and gpus:
+        offers[names.WHOLE_GPU] = Offer({gpu.uuid: _whole(gpu, books) for gpu in gpus}, books.machine.links)
+    return offers
+
+
+def _whole(gpu: Gpu, books: Books) -> Item:
+    machine = books.machine
+    healthy = not gpu.fault and (not gpu.withheld or gpu.uuid in books.held_whole)
+    # The kubelet walks every subset of the nodes that devices name, so name only those with CPUs.
+    has_cpus = any(node.id == gpu.numa and node.cpus for node in machine.numa)
+    return Item(healthy, gpu.numa if has_cpus else machine.home[gpu.uuid])
+
+
+def _units(resource: str, gpus: Iterable[Gpu]) -> int:
+    # A container spreads over a GPU only with a GiB on it, so that many counts never run out first.
+    per_gpu = (WHOLE_PERCENT if resource == names.GPU_PERCENT else gpu.allocatable // GIB for gpu in gpus)
+    return sum(per_gpu)
+
+
+def _sizes(resource: str, machine: Machine) -> tuple[int, int]:
+    """How many IDs the resource has, and how many of them can be served now."""
+    if resource == names.NUMA_MEMORY:
+        total = sum(node.allocatable // GIB for node in machine.numa)
+        return total, total
+    pool = [gpu for gpu in machine.gpus if gpu.pool is Pool.SLICES]
+    return _units(resource, pool), _units(resource, (gpu for gpu in pool if not gpu.unavailable))
+
+
+def encoded_size(prefix: str, count: int) -> int:
+    """The bytes in a list of so many IDs, all unhealthy, which is the longer word."""
+    digits = count + sum(count - 10**n for n in range(1, len(str(count))))
+    return count * (6 + len(f"{prefix}-") + len("Unhealthy")) + digits
+
+
+def _refuse_oversize(resource: str, total: int) -> None:
+    prefix = ID_PREFIX[resource]
+    if (size := encoded_size(prefix, total)) <= LARGEST_LIST:
+        return
+    unit = next(2**n for n in range(64) if encoded_size(prefix, total >> n) <= LARGEST_LIST)
+    flag = "Raise --reserved-memory" if resource == names.NUMA_MEMORY else "Move GPUs to --whole-gpus"
+    raise NearfitError(
+        f"{resource} would list {total} IDs in {size} bytes, and the kubelet accepts {LARGEST_LIST}. "
+        f"Units of {unit} GiB would fit, but the name fixes them at 1 GiB. {flag} to offer less."
+    )
+
+
+def _counted(
+    resource: str, books: Books, assignments: Assignments | None, live: Set[PodUid]
+) -> dict[str, Item]:
+    total, usable = _sizes(resource, books.machine)
+    _refuse_oversize(resource, total)
+    sound: set[str] = set()
+    broken: set[str] = set()
+    lingering: set[str] = set()
+    on_withheld = 0
+    for pod, claims in (assignments.pods if assignments else {}).items():
+        grant = books.pods.get(pod)
+        slices = {held.container: held for held in grant.slices} if grant else {}
+        for container, claim in claims.items():
+            ids = sorted(claim.ids.get(resource, ()))
+            if not grant and pod not in live:
+                lingering.update(ids)
+                continue
+            sick, withheld = _out_of_use(resource, len(ids), slices.get(container), books.machine)
+            broken.update(ids[:sick])
+            on_withheld += len(set(ids[sick : sick + withheld]) - sound)
+            sound.update(ids[sick:])
+    every = [f"{ID_PREFIX[resource]}-{number}" for number in range(total)]
+    free = [id_ for id_ in every if id_ not in sound and id_ not in broken]
+    # IDs of a pod with no cgroup come first: it may have just been admitted.
+    free.sort(key=lambda id_: id_ not in lingering)
+    healthy = sound.union(free[: max(0, usable + on_withheld - len(sound))])
+    every += sorted((sound | broken).difference(every))
+    return {id_: _HEALTHY if id_ in healthy else _UNHEALTHY for id_ in every}
+
+
+def _out_of_use(resource: str, count: int, held: ContainerGrant | None, machine: Machine) -> tuple[int, int]:
+    """How many of a container's IDs stand for broken GPUs, and how many for others not on offer."""
+    if held is None or resource == names.NUMA_MEMORY:
+        return 0, 0
+    gpus = [machine.gpu.get(uuid) for uuid in held.gpus]
+    sick = sum(gpu is not None and bool(gpu.fault) for gpu in gpus)
+    usable = sum(gpu is not None and gpu.pool is Pool.SLICES and not gpu.unavailable for gpu in gpus)
+    each = count // len(gpus)
+    return sick * each, (len(gpus) - sick - usable) * each

@@ -1,0 +1,116 @@
+"""The books as `nearfit status -o json` gives them. These names are public."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from nearfit.core.books import Books
+from nearfit.core.units import GpuUuid, NumaId, PodUid
+from nearfit.host.pod_logs import Names, PodName
+
+
+class GpuRow(msgspec.Struct):
+    uuid: GpuUuid
+    index: int
+    numa: NumaId | None
+    memory_bytes: int | None
+    allocatable_bytes: int
+    assigned_bytes: int
+    assigned_percent: int
+    healthy: bool
+    name: str
+    pool: str
+    memory_numa: NumaId | None
+    local: bool
+    unavailable: str
+
+
+class NumaRow(msgspec.Struct):
+    id: NumaId
+    allocatable_bytes: int
+    assigned_bytes: int
+    total_bytes: int
+
+
+class PodRow(msgspec.Struct):
+    pod_uid: PodUid
+    namespace: str
+    pod: str
+
+
+class Share(msgspec.Struct):
+    uuid: GpuUuid
+    memory_bytes: int
+    percent: int
+
+
+class GrantRow(PodRow):
+    container: str
+    whole: bool
+    gpus: list[Share]
+
+
+class PinRow(PodRow):
+    numa: dict[NumaId, int]
+
+
+class WaitingRow(PodRow):
+    reason: str
+
+
+class Report(msgspec.Struct):
+    gpus: list[GpuRow]
+    numa: list[NumaRow]
+    grants: list[GrantRow]
+    pins: list[PinRow]
+    waiting: list[WaitingRow]
+    warnings: list[str]
+    live: bool
+    """False when it was read from the checkpoint, because the plugin is not running."""
+
+
+def report(books: Books, names: Names, warnings: Sequence[str], *, live: bool) -> Report:
+    def pod(uid: PodUid) -> tuple[PodUid, str, str]:
+        return uid, *names.pods.get(uid, PodName())
+
+    machine = books.machine
+    gpus = [
+        GpuRow(
+            uuid=gpu.uuid,
+            index=gpu.index,
+            numa=gpu.numa,
+            memory_bytes=gpu.memory,
+            allocatable_bytes=gpu.allocatable,
+            assigned_bytes=books.load(gpu.uuid).memory,
+            assigned_percent=books.load(gpu.uuid).percent,
+            healthy=not gpu.fault,
+            name=gpu.name,
+            pool=gpu.pool.value,
+            memory_numa=machine.home[gpu.uuid],
+            local=machine.is_local(gpu),
+            unavailable=gpu.unavailable,
+        )
+        for gpu in machine.gpus
+    ]
+    grants: dict[tuple[PodUid, str], GrantRow] = {}
+    for held in sorted(books.holdings(), key=lambda held: (held.pod, held.container)):
+        row = grants.setdefault(
+            (held.pod, held.container), GrantRow(*pod(held.pod), held.container, held.whole, [])
+        )
+        row.gpus.append(Share(held.gpu, held.memory, held.percent))
+    return Report(
+        gpus,
+        [
+            NumaRow(node.id, node.allocatable, books.numa_assigned[node.id], node.total)
+            for node in machine.numa
+        ],
+        list(grants.values()),
+        [
+            PinRow(*pod(uid), dict(sorted(grant.numa.items())))
+            for uid, grant in sorted(books.pods.items())
+            if grant.numa
+        ],
+        [WaitingRow(*pod(uid), reason) for uid, reason in books.waiting.items()],
+        list(warnings),
+        live,
+    )

@@ -1,0 +1,100 @@
+"""Noticing another plugin that sells this node's GPUs.
+
+We never call it: NVIDIA's plugin gives each health event to just one of its watchers.
+"""
+
+import re
+import socket
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nearfit.config.settings import Settings
+from nearfit.core import names
+from nearfit.core.errors import quote
+from nearfit.core.machine import Machine, Pool
+from nearfit.core.units import GpuUuid
+from nearfit.host.files import list_names
+from nearfit.node.assignments import Assignments
+from nearfit.node.sockets import KUBELET_SOCKET, OUR_SOCKET
+
+_KNOWN_SOCKET = re.compile(r"nvidia.?(gpu|mig)|vgpu|gpushare", re.IGNORECASE)
+# A restarting kubelet deletes the rival's socket too, and it takes a moment to make another.
+_LINGER_SECONDS = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Rival:
+    name: str
+    gpus: frozenset[GpuUuid]
+
+
+class Rivals:
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._directory = settings.kubelet_dir / "device-plugins"
+        self._proc_root = settings.proc_root
+        self._clock = clock
+        self._last: tuple[Rival, float] | None = None
+
+    def find(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+        if rival := self._look(machine, assignments):
+            self._last = rival, self._clock()
+        elif self._last and self._clock() - self._last[1] > _LINGER_SECONDS:
+            self._last = None
+        return self._last[0] if self._last else None
+
+    def _look(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+        sockets = [
+            name
+            for name in sorted(list_names(self._directory))
+            if name != KUBELET_SOCKET
+            and not OUR_SOCKET.fullmatch(name)
+            and (self._directory / name).is_socket()
+        ]
+        if not sockets or not machine.gpus:
+            return None
+        sold = _sold_by_others(machine, assignments)
+        gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
+        for name in sockets:
+            if _KNOWN_SOCKET.search(name) and (pid := _listener(self._directory / name)) is not None:
+                return Rival(f"{self._process(pid)}on {quote(name)}", gpus)
+        # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
+        if sold and any(_listener(self._directory / name) is not None for name in sockets):
+            return Rival(f"serving {quote(min(sold))}", gpus)
+        return None
+
+    def _process(self, pid: int) -> str:
+        import psutil
+
+        psutil.PROCFS_PATH = str(self._proc_root)
+        try:
+            return f"{quote(psutil.Process(pid).name())} "
+        except (psutil.Error, OSError, ValueError, RuntimeError):
+            return ""
+
+
+def _sold_by_others(machine: Machine, assignments: Assignments | None) -> dict[str, set[GpuUuid]]:
+    ours = {*names.COUNTED_RESOURCES}
+    if any(gpu.pool is Pool.WHOLE for gpu in machine.gpus):
+        ours.add(names.WHOLE_GPU)
+    sold = {}
+    for resource, ids in (assignments.registered if assignments else {}).items():
+        text = "" if resource in ours else " ".join(ids)
+        if gpus := {uuid for uuid in machine.gpu if uuid in text}:
+            sold[resource] = gpus
+    return sold
+
+
+def _listener(path: Path) -> int | None:
+    """The PID behind a socket, 0 if it cannot be told, or None if nothing listens there."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return None
+        return int(struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])

@@ -1,0 +1,45 @@
+"""The kubelet's directory of plugin sockets, and our names in it."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from urllib.parse import quote
+
+from nearfit.core.errors import NearfitError
+from nearfit.host.files import list_names
+from nearfit.node.offers import ID_PREFIX
+
+KUBELET_SOCKET = "kubelet.sock"
+OUR_SOCKET = re.compile(r"nearfit-[a-z]{3}-[0-9a-f]{6}\.sock")
+
+_LONGEST_SOCKET_PATH = 107
+
+
+def socket_name(resource: str) -> str:
+    """Never used twice, so that one instance cannot remove another's socket on its way out."""
+    return f"nearfit-{ID_PREFIX[resource]}-{secrets.token_hex(3)}.sock"
+
+
+def check_directory(directory: Path) -> None:
+    if not directory.is_dir() or not os.access(directory, os.W_OK):
+        raise NearfitError(
+            f"{directory} is not a writable directory. "
+            "Point --kubelet-dir at the kubelet's root, and run as root."
+        )
+    if len(os.fsencode(directory / socket_name(next(iter(ID_PREFIX))))) > _LONGEST_SOCKET_PATH:
+        raise NearfitError(
+            f"a socket in {directory} would pass the limit of {_LONGEST_SOCKET_PATH} bytes. "
+            "Mount it at a shorter --kubelet-dir."
+        )
+
+
+def remove_dead_sockets(directory: Path) -> None:
+    """For the holder of the ledger's lock, to whom any socket of ours is a dead instance's."""
+    for name in filter(OUR_SOCKET.fullmatch, list_names(directory)):
+        (directory / name).unlink(missing_ok=True)
+
+
+def grpc_address(path: Path) -> str:
+    """gRPC reads it as a URI."""
+    return f"unix:{quote(os.fsencode(path))}"
