@@ -16,7 +16,6 @@ POLICY = "gpu-local"
 
 _BLANK = b"0" * 64
 _CHECKSUM = re.compile(rb'"checksum":"sha256:([0-9a-f]{64})"')
-_VERSION = re.compile(rb'\s*\{\s*"version"\s*:\s*([0-9]{1,9})\s*[,}]')
 
 _Amount = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -73,11 +72,13 @@ class _Waiter(msgspec.Struct):
 
 class _Header(msgspec.Struct):
     version: int
+    policy: object = None
+
+
+class _File(msgspec.Struct):
+    version: int
     policy: str
     checksum: str
-
-
-class _File(_Header):
     numa: list[_Numa]
     gpus: list[_Gpu]
     pods: dict[PodUid, _Pod]
@@ -137,25 +138,26 @@ def _gpu_records(books: Books) -> list[_Gpu]:
 
 def decode(content: bytes) -> Books:
     """The machine in the result is as it was last seen: fit for a report, never for a placement."""
-    version = _VERSION.match(content)
-    if version and int(version[1]) > FORMAT:
-        raise NotOurs(f"it has format {int(version[1])}, but this release reads up to {FORMAT}")
-    checksum = _CHECKSUM.search(content, 0, 4096)
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+        # Before the checksum, which a newer format may compute in another way.
+        if header.version > FORMAT:
+            raise NotOurs(f"it has format {header.version}, but this release reads up to {FORMAT}")
+        _verify(content)
+        if header.policy != POLICY:
+            raise NotOurs(f"it has the policy {quote(str(header.policy))}, but this release has {POLICY!r}")
+        return _books(msgspec.json.decode(content, type=_File))
+    except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError) as error:
+        raise Damaged(f"it is malformed ({error})" if content else "it is empty") from None
+
+
+def _verify(content: bytes) -> None:
+    checksum = _CHECKSUM.search(content)
     if checksum is None:
-        raise Damaged("it has no checksum" if content else "it is empty")
+        raise Damaged("it has no checksum")
     blank = content[: checksum.start(1)] + _BLANK + content[checksum.end(1) :]
     if hashlib.sha256(blank).hexdigest().encode() != checksum[1]:
         raise Damaged("its checksum does not match")
-    try:
-        header = msgspec.json.decode(content, type=_Header)
-        if (header.version, header.policy) != (FORMAT, POLICY):
-            raise NotOurs(
-                f"it has format {header.version} and the policy {quote(header.policy)}, "
-                f"but this release has {FORMAT} and {quote(POLICY)}"
-            )
-        return _books(msgspec.json.decode(content, type=_File))
-    except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError) as error:
-        raise Damaged(f"its content is malformed ({error})") from None
 
 
 def _books(file: _File) -> Books:

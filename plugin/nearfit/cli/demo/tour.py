@@ -38,11 +38,11 @@ _LONGEST_TEMP_DIR = 32
 
 
 def run_demo(address: Address, *, once: bool) -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(0))
     # A socket's path is limited to 107 bytes.
     parent = None if len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_DIR else "/tmp"
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
         root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nearfit-", dir=parent))
         _Tour(Path(root), address, cleanup).run(once=once)
 

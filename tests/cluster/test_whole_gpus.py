@@ -1,0 +1,60 @@
+"""`nvidia.com/gpu` under the Topology Manager's `single-numa-node`, with two NUMA nodes shown."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tests.support.cluster import container, kubectl, pod
+from tests.support.node import MEMORY, WHOLE
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.timeout(300)
+
+# Links tempt the choice across NUMA nodes, so only the hints can keep a pod on one.
+NODE_OF = [0, 1, 0, 1, 0, 1]
+MACHINE = [*(gpu(i, numa=n) for i, n in enumerate(NODE_OF)), gpu(6)]
+LINKS = ["nvlink a=0 b=1 links=12", "nvlink a=2 b=4 links=2", "nvlink a=3 b=5 links=2"]
+
+
+def indexes(lab, name):
+    return {[uuid(i) for i in range(7)].index(u) for u in lab.env(name)["NVIDIA_VISIBLE_DEVICES"].split(",")}
+
+
+@pytest.fixture
+def lab(cluster):
+    cluster.standin.describe(*MACHINE, *LINKS)
+    return cluster
+
+
+def test_whole_gpus_are_aligned_and_best_linked(lab):
+    lab.start_node(whole_gpus="0,1,2,3,4,5")
+    lab.wait_for_allocatable({WHOLE: 6, MEMORY: 79})
+
+    lab.run(*(pod(name, container({WHOLE: 2})) for name in ("first", "second")))
+    lab.run(pod("slice", container({MEMORY: 10})))
+    lab.create(pod("third", container({WHOLE: 2})))
+
+    assert sorted(map(sorted, (indexes(lab, "first"), indexes(lab, "second")))) == [[2, 4], [3, 5]]
+    assert indexes(lab, "slice") == {6}
+    eventually(lambda: lab.pods()["third"]["status"].get("reason") == "TopologyAffinityError")
+    eventually(lambda: sum(grant["whole"] for grant in lab.node.status()["grants"]) == 2)
+    assert [row["assigned_percent"] for row in lab.node.status()["gpus"]] == [0, 0, 100, 100, 100, 100, 0]
+    lab.delete("--all")
+    eventually(lambda: not lab.node.status()["grants"])
+
+
+def test_cdi_cri_hands_over_the_toolkits_devices(lab):
+    node = {"type": "c", "major": 1, "minor": 3, "hostPath": "/dev/null"}
+    devices = [
+        {"name": str(i), "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{i}", **node}]}}
+        for i in range(7)
+    ]
+    spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+    Path("/etc/cdi/nvidia.json").write_text(json.dumps(spec))
+    lab.start_node(whole_gpus="2,4", device_list_strategy="cdi-cri")
+    lab.wait_for_allocatable({WHOLE: 2})
+
+    lab.run(pod("cuda", container({WHOLE: 2})))
+
+    assert kubectl("exec", "cuda", "--", "sh", "-c", "echo /dev/nvidia*") == "/dev/nvidia2 /dev/nvidia4\n"

@@ -1,0 +1,56 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import standin as standins  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.rigs import Desk, Rig  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def standin_library(tmp_path_factory):
+    if "LAB" in os.environ:
+        # The lab has built it already, and compiling is slow in the virtual machine.
+        return Path(os.environ.get("LAB_TOOLS", Path.home() / ".cache/nearfit-lab")) / "nvml"
+    return standins.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def standin(standin_library, tmp_path):
+    return standins.StandIn(standin_library, tmp_path / "gpus.txt")
+
+
+@pytest.fixture
+def short_dir():
+    """pytest's own directories are too long to hold a socket."""
+    with tempfile.TemporaryDirectory(prefix="nf", dir="/tmp") as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def rig(short_dir, standin):
+    rig = Rig(short_dir, standin)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture
+def desk(short_dir):
+    desk = Desk(short_dir)
+    yield desk
+    desk.stop()
+
+
+@pytest.fixture
+def cluster(tmp_path, standin):
+    cluster = Cluster(tmp_path, standin)
+    yield cluster
+    cluster.close()

@@ -1,0 +1,114 @@
+"""The probe process, with the real pynvml on the stand-in."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from tests.support.node import GIB
+from tests.support.standin import SOURCE, gpu, uuid
+from tests.support.waiting import eventually
+
+from nearfit.config.settings import load_settings
+from nearfit.core.books import Books
+from nearfit.host.inventory import Inventory
+from nearfit.host.nvml.source import NvmlGpus
+
+
+@pytest.fixture
+def probe(standin, monkeypatch):
+    sources = []
+
+    def start(*lines, patience=60):
+        standin.describe(*lines)
+        sources.append(source := NvmlGpus(0.05, patience))
+        source.start()
+        assert source.settled.wait(30)
+        return source
+
+    for name, value in standin.env.items():
+        monkeypatch.setenv(name, value)
+    yield start
+    for source in sources:
+        source.stop()
+
+
+def probes():
+    return [
+        p.pid for p in psutil.Process().children() if p.status() != "zombie" and "probe" in str(p.cmdline())
+    ]
+
+
+def processes(source):
+    reading = eventually(lambda: source.readings.get(uuid(0)))
+    return {p.pid: (p.memory, p.busy_percent) for p in reading.processes}, reading.processes_complete
+
+
+def machine_of(source, tmp_path):
+    return Inventory(load_settings({"sys-root": str(tmp_path)}, {}), source).machine(Books())
+
+
+def test_sizes_minors_and_nvlink_bridges(probe, tmp_path):
+    machine = machine_of(probe((SOURCE / "pcie16.txt").read_text()), tmp_path)
+
+    first, bridged, same_node, _, other_node = machine.gpus[:5]
+    assert (first.memory, first.allocatable, first.minor) == (40 * GIB, 39 * GIB, 4)
+    assert [machine.links[first.uuid][g.uuid] for g in (bridged, same_node, other_node)] == [1250, 20, 10]
+
+
+def test_gpus_behind_nvswitch_count_as_linked(probe, tmp_path):
+    machine = machine_of(probe((SOURCE / "dgx8.txt").read_text()), tmp_path)
+    assert sorted(machine.links[machine.gpus[0].uuid].values()) == [1810] * 4 + [1820] * 3
+
+
+def test_an_old_driver_without_the_newer_calls_still_works(probe):
+    source = probe(
+        gpu(0), "fail call=nvmlDeviceGetMemoryInfo_v2 code=13", "fail call=nvmlDeviceGetMigMode code=3"
+    )
+    assert (source.census.devices[0].memory, source.census.devices[0].mig) == (80 * GIB, False)
+
+
+def test_each_process_counts_once_and_impossible_values_are_unknown(probe):
+    source = probe(
+        gpu(0),
+        "proc gpu=0 pid=10 mem=1G sm=30 type=both",
+        "proc gpu=0 pid=11 mem=na type=mps",
+        "proc gpu=0 pid=12 mem=2G sm=250 type=graphics",
+    )
+    assert processes(source) == ({10: (GIB, 30), 11: (None, 0), 12: (2 * GIB, None)}, True)
+
+
+def test_impossible_pids_are_dropped_and_flagged(probe):
+    source = probe(gpu(0), *(f"proc gpu=0 pid={pid} mem=1G" for pid in (1184, 0, 4294967295)))
+    assert processes(source) == ({1184: (GIB, 0)}, False)
+
+
+def test_a_hanging_gpu_holds_up_no_other(probe, standin):
+    source = probe(gpu(0), gpu(1), "delay call=* gpu=0 ms=600000")
+
+    assert list(source.census.devices) == [1]
+    first = eventually(lambda: source.readings.get(uuid(1)))
+    eventually(lambda: source.readings[uuid(1)].taken > first.taken)
+    standin.describe(gpu(0), gpu(1))
+    eventually(lambda: source.census.complete and source.census.pcie_levels)
+
+
+def test_a_hung_or_crashed_probe_is_replaced_and_the_census_stands(probe, standin):
+    source = probe(gpu(0), patience=2)
+    [hung] = probes()
+
+    standin.also("delay call=* ms=600000")
+    eventually(lambda: probes() and hung not in probes())
+    assert list(source.census.devices) == [0]
+    standin.also()
+    os.kill(eventually(probes)[0], signal.SIGKILL)
+
+    stale = source.readings[uuid(0)].taken
+    standin.also("proc gpu=0 pid=7")
+    eventually(lambda: source.readings[uuid(0)].taken > stale and source.readings[uuid(0)].processes)
+
+
+def test_a_change_to_mig_mode_is_noticed(probe, standin):
+    source = probe(gpu(0))
+    standin.describe(gpu(0, extra="mig=1"))
+    eventually(lambda: source.census.devices[0].mig)

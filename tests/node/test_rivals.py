@@ -1,0 +1,80 @@
+"""Another GPU plugin on the same node."""
+
+import contextlib
+import socket
+
+import pytest
+from tests.support.node import HOST, MEMORY, WHOLE
+from tests.support.rigs import gpus_of
+from tests.support.standin import uuid
+from tests.support.waiting import eventually
+
+from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit.cli.demo.kubelet import Connection, Pod
+
+
+@contextlib.contextmanager
+def listening(path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path))
+        server.listen(128)
+        yield
+
+
+def test_beside_nvidias_plugin_it_names_it_sells_no_gpu_and_still_exports(rig):
+    with listening(rig.host.plugins / "nvidia-gpu.sock"):
+        rig.start(whole_gpus="1")
+
+        assert WHOLE not in rig.kubelet.plugins
+        assert (rig.kubelet.healthy(MEMORY), len(rig.kubelet.healthy(HOST))) == ([], 128)
+        assert "another GPU plugin, on 'nvidia-gpu.sock'" in rig.node.status()["warnings"][0]
+        eventually(lambda: len(rig.node.series("gpu_memory_used_bytes", "gpu")) == 2)
+
+
+def test_when_a_rival_arrives_later_it_falls_silent_and_does_not_take_the_name_back(rig):
+    rig.start(whole_gpus="1")
+    ours = rig.kubelet.plugins[WHOLE]
+    with listening(rig.host.plugins / "nvidia-gpu.sock"):
+        eventually(lambda: not rig.kubelet.healthy(MEMORY))
+        assert [device.health for device in ours.devices] == ["Healthy"]
+
+        rig.kubelet.stop()
+        rig.kubelet.start()
+
+        eventually(lambda: rig.kubelet.healthy(HOST) and rig.node.is_ready())
+        assert WHOLE not in rig.kubelet.plugins
+
+
+def test_the_gpus_return_once_the_rival_has_been_gone_a_while(desk):
+    with listening(desk.host.plugins / "nvidia-gpu.sock"):
+        desk.start(whole_gpus="1")
+    desk.tick(5)
+    assert WHOLE not in desk.kubelet.plugins
+    desk.tick(11)
+    assert (desk.kubelet.healthy(WHOLE), len(desk.kubelet.healthy(MEMORY))) == ([uuid(1)], 80)
+
+
+@pytest.mark.parametrize(("ids", "left"), [([f"{uuid(0)}-{n}" for n in range(4)], 80), (["mlx5_0"], 160)])
+def test_an_unknown_plugin_is_a_rival_only_for_the_gpus_in_its_ids(desk, ids, left):
+    devices = [api.Device(ID=id_, health="Healthy") for id_ in ids]
+    desk.kubelet.plugins["example.com/share"] = Connection(None, None, None, devices)
+    desk.kubelet.write_checkpoint()
+    with listening(desk.host.plugins / "share.sock"):
+        desk.start()
+    assert len(desk.kubelet.healthy(MEMORY)) == left
+    assert ("serving 'example.com/share'" in desk.warnings()) == (left == 80)
+
+
+@pytest.mark.parametrize("id_", [uuid(0), f"{uuid(0)}::3"])
+def test_a_gpu_stays_out_while_a_departed_plugins_pod_holds_it(desk, id_):
+    old = Pod("old", "0" * 32, 0, {"main": {WHOLE: ([id_], api.ContainerAllocateResponse())}})
+    desk.kubelet.pods[old.uid] = old
+    desk.kubelet.write_checkpoint()
+    desk.host.add_pod(old.uid, old.name, None)
+
+    desk.start()
+
+    assert (len(desk.kubelet.healthy(MEMORY)), gpus_of(desk.run("new", {MEMORY: 10}))) == (80, [1])
+    desk.kubelet.delete(old)
+    desk.tick()
+    assert len(desk.kubelet.healthy(MEMORY)) == 160

@@ -1,0 +1,47 @@
+"""The real `nearfit node` process, and the ways in which a user looks at it."""
+
+import json
+import subprocess
+import sys
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from nearfit.cli.demo.process import NodeProcess
+
+MEMORY = "nearfit.io/gpu-memory-gib"
+PERCENT = "nearfit.io/gpu-percent"
+COUNT = "nearfit.io/gpu-count"
+HOST = "nearfit.io/numa-memory-gib"
+WHOLE = "nvidia.com/gpu"
+GIB = 1 << 30
+
+
+def nearfit(*args, **options):
+    command = [sys.executable, "-m", "nearfit", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+class Node(NodeProcess):
+    def __init__(self, flags, log, env):
+        super().__init__({"metrics-address": "127.0.0.1:0", "sample-interval": "100ms"} | flags, log, env)
+        self.state = flags.get("state-dir", "/var/lib/nearfit")
+
+    def status(self):
+        result = nearfit("status", "-o", "json", "--state-dir", self.state)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def checkpoint(self):
+        with open(f"{self.state}/checkpoint.json") as file:
+            return json.load(file)
+
+    def series(self, name, *keys):
+        """Values by the given labels, which must tell the series apart."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        samples = [s for family in families for s in family.samples if s.name == f"nearfit_{name}"]
+        labels = [tuple(s.labels[key] for key in keys) for s in samples]
+        assert len(set(labels)) == len(samples)
+        return {k[0] if len(keys) == 1 else k: s.value for k, s in zip(labels, samples, strict=True)}
+
+    def is_ready(self):
+        return self.get("/readyz") == "ok\n"

@@ -1,0 +1,167 @@
+"""Two ways to run the node on a simulated host: as a process, and in this one under a set clock."""
+
+from types import SimpleNamespace
+
+from tests.support.node import GIB, WHOLE, Node
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
+
+from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit.cli.demo.host import SimulatedHost
+from nearfit.cli.demo.kubelet import Connection, SimulatedKubelet
+from nearfit.config.settings import load_settings
+from nearfit.host.gpus import Census, Device, GpuSource, Reading
+from nearfit.host.inventory import Inventory
+from nearfit.node.keeper import Keeper
+from nearfit.node.ledger import Ledger
+from nearfit.node.servicers import listing
+from nearfit.node.specs import new_cdi_name
+
+
+class _Simulated:
+    """Two NUMA nodes that offer 64 GiB each, unless `numa` says otherwise."""
+
+    def __init__(self, root):
+        self.host = SimulatedHost(root)
+        self.kubelet = SimulatedKubelet(self.host)
+        self.flags = self.host.flags()
+
+    def numa(self, *nodes):
+        """Each is an id, its GiB, its CPUs and its row of distances."""
+        for node in nodes:
+            self.host.add_numa_node(*node)
+
+    def _prepare(self, flags):
+        if not (self.host.root / "sys/devices").exists():
+            self.numa((0, 65, "0-3", [10, 21]), (1, 65, "4-7", [21, 10]))
+        self.flags |= {key.replace("_", "-"): str(value) for key, value in flags.items()}
+
+    def run(self, name, limits):
+        pod = self.kubelet.admit(name, {"main": limits})
+        self.kubelet.start_containers(pod)
+        return pod
+
+    def mems(self, pod):
+        return (self.host.cgroup(pod.uid) / "cpuset.mems").read_text().strip()
+
+
+def gpus_of(pod, container="main"):
+    return [int(text.split("-")[1], 16) for text in pod.env[container]["NVIDIA_VISIBLE_DEVICES"].split(",")]
+
+
+class Rig(_Simulated):
+    """The real process, over real gRPC, with the real pynvml on the stand-in."""
+
+    def __init__(self, root, standin):
+        super().__init__(root)
+        self.standin = standin
+        self.nodes = []
+        standin.describe(gpu(0, numa=0), gpu(1, numa=1))
+        self.kubelet.start()
+
+    def launch(self, env=None, **flags):
+        self._prepare(flags)
+        log = self.host.root / f"node-{len(self.nodes)}.log"
+        self.node = Node(self.flags, log, self.standin.env | (env or {}))
+        self.nodes.append(self.node)
+        return self.node
+
+    def start(self, env=None, **flags):
+        self.kubelet.plugins = {}
+        self.launch(env, **flags)
+        self.wait_until_served()
+        return self.node
+
+    def wait_until_served(self):
+        eventually(
+            lambda: self.node.is_ready() and all(map(self.kubelet.is_served, list(self.kubelet.plugins)))
+        )
+
+    def close(self):
+        for node in self.nodes:
+            node.kill()
+            print(node.log.read_text())
+        self.kubelet.stop()
+        assert not any("Traceback" in node.log.read_text() for node in self.nodes)
+
+
+class Desk(_Simulated):
+    """The real keeper, ledger and files. Nothing happens between one call and the next."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.now = 0.0
+        self.ledger = None
+        self.source = GpuSource(1.0)
+        self.gpus((80, 0), (80, 1))
+
+    def gpus(self, *sizes_and_nodes):
+        devices = {
+            i: Device(i, uuid(i), "Test", gib * GIB, minor=i, near_nodes=() if node is None else (node,))
+            for i, (gib, node) in enumerate(sizes_and_nodes)
+        }
+        self.source.census = Census(len(devices), devices)
+        self.faults = {}
+
+    def start(self, api=None, **flags):
+        """After a crash too: nothing is saved on the way out."""
+        self.stop()
+        self._prepare(flags)
+        settings = load_settings(self.flags, {})
+        self.ledger = Ledger(settings.state_dir)
+        inventory = Inventory(settings, self.source, lambda: self.now)
+        self.keeper = Keeper(settings, self.ledger, inventory, api, lambda: self.now)
+        self.tick(0)
+
+    def stop(self):
+        if self.ledger:
+            self.ledger.close()
+            self.ledger = None
+
+    def tick(self, seconds=1):
+        self.now += seconds
+        self.source.readings = {
+            d.uuid: Reading(d.uuid, self.now, fault=self.faults.get(i, ""))
+            for i, d in self.source.census.devices.items()
+        }
+        self.kubelet.plugins = {
+            resource: Connection(
+                None,
+                self._stub(resource),
+                api.DevicePluginOptions(pre_start_required=resource != WHOLE),
+                list(listing(offer).devices),
+            )
+            for resource, offer in self.keeper.reconcile().items()
+        }
+
+    def _stub(self, resource):
+        def allocate(request, timeout):
+            names = [] if resource == WHOLE else [api.CDIDevice(name=new_cdi_name())]
+            return api.AllocateResponse(
+                container_responses=[api.ContainerAllocateResponse(cdi_devices=names)]
+            )
+
+        def pre_start(request, timeout):
+            self.keeper.prepare(resource, frozenset(request.devices_ids))
+
+        return SimpleNamespace(Allocate=allocate, PreStartContainer=pre_start)
+
+    @property
+    def books(self):
+        return self.ledger.books
+
+    def warnings(self):
+        return "\n".join(self.keeper.problems.current())
+
+    def reboot(self):
+        """The kubelet's checkpoint and ours survive. Cgroups, processes and CDI specs do not."""
+        self.stop()
+        self.host.new_boot()
+        for pod in self.kubelet.pods.values():
+            self.host.remove_pod(pod.uid)
+        for spec in self.host.cdi.glob("*"):
+            spec.unlink()
+
+    def bring_back(self, pod):
+        self.host.add_pod(pod.uid, pod.name, pod.memory_limit)
+        self.kubelet.start_containers(pod)

@@ -1,0 +1,51 @@
+"""Short ways to write the core's values. Sizes are in GiB."""
+
+from tests.support.node import GIB
+
+from nearfit.core.books import Books, PodGrant
+from nearfit.core.demand import Ask, Demand, Wishes
+from nearfit.core.fit import place
+from nearfit.core.machine import Gpu, Machine, NumaNode
+
+
+def machine(gpus=(), numa=None, links=None, distances=None):
+    """`gpus` has each one's size and NUMA node, and `numa` each node's size by id."""
+    numa = {0: 64, 1: 64} if numa is None else numa
+    table = {}
+    for (a, b), score in (links or {}).items():
+        table.setdefault(f"GPU-{a}", {})[f"GPU-{b}"] = table.setdefault(f"GPU-{b}", {})[f"GPU-{a}"] = score
+    return Machine(
+        tuple(Gpu(f"GPU-{i}", i, gib * GIB, gib * GIB, node) for i, (gib, node) in enumerate(gpus)),
+        tuple(
+            NumaNode(
+                n, gib * GIB, frozenset({n}), distances=(distances or {}).get(n, dict.fromkeys(numa, 21))
+            )
+            for n, gib in numa.items()
+        ),
+        table,
+    )
+
+
+def ask(gib=0, percent=0, gpus=1, host=0, name="main"):
+    return Ask(name, gpus if gib else 0, gib * GIB, percent, host * GIB)
+
+
+def demand(*asks, pod="new", phases=(), numa="required", policy="pack", uuids="", **fields):
+    annotations = {"numa-policy": numa, "gpu-policy": policy, "gpu-uuid": uuids}
+    wishes = Wishes.from_annotations({f"nearfit.io/{key}": value for key, value in annotations.items()})
+    return Demand(pod, asks, tuple(map(frozenset, phases)), wishes, **fields)
+
+
+def filled(on, *demands):
+    books = Books(on)
+    for number, wanted in enumerate(demands):
+        grant = place(books, wanted)
+        assert isinstance(grant, PodGrant), grant
+        books = books.with_grant(PodGrant(f"pod-{number}", grant.slices, grant.numa, grant.phases))
+    return books
+
+
+def where(grant):
+    assert isinstance(grant, PodGrant), grant
+    gpus = {held.container: [int(uuid[4:]) for uuid in held.gpus] for held in grant.slices}
+    return gpus.get("main", gpus), {node: size / GIB for node, size in grant.numa.items()}
