@@ -241,3 +241,20 @@ def test_the_spec_carries_the_toolkits_edits_for_its_own_gpu_alone(desk):
     assert edits["deviceNodes"] == [{"path": "/dev/nvidiactl"}, {"path": "/dev/nvidia0"}]
     assert (gpus_of(pod), pod.env["main"]["NVIDIA_CTK_LIBCUDA_DIR"]) == ([0], "/usr/lib")
     assert "broken.json is not a readable CDI spec" in desk.warnings()
+
+
+def test_with_a_gpu_lost_the_healthy_ids_are_those_that_can_be_used(desk):
+    desk.start()
+    ended = desk.run("ended", {MEMORY: 60})
+    filler = desk.run("filler", {MEMORY: 20})
+    arriving = desk.kubelet.admit("arriving", {"main": {MEMORY: 10}})
+    desk.host.remove_pod(arriving.uid)
+    desk.tick()
+    desk.kubelet.delete(ended)
+
+    desk.faults[1] = "lost"
+    desk.tick()
+
+    healthy = set(desk.kubelet.healthy(MEMORY))
+    shares = [len(healthy.intersection(pod.held["main"][MEMORY][0])) for pod in (filler, arriving, ended)]
+    assert (len(healthy), shares) == (80, [20, 10, 0])

@@ -20,7 +20,7 @@ from nearfit.node.demands import NotSeenYet, demand_of
 from nearfit.node.handover import Handover
 from nearfit.node.ledger import Ledger
 from nearfit.node.managers import Managers
-from nearfit.node.offers import Offer, offers_for
+from nearfit.node.offers import Holders, Offer, offers_for
 from nearfit.node.problems import Problems
 from nearfit.node.rivals import Rival, Rivals
 from nearfit.node.sighting import Sighting
@@ -65,6 +65,7 @@ class Keeper:
         self._grace_ends: float | None = None
         self._repair_due = clock()
         self._waiters_tried_on: Books | None = None
+        self._holders = Holders()
         self._offered: tuple[tuple[object, ...], dict[str, Offer]] = ((), {})
         self.problems.set("checkpoint at start", [ledger.damage])
 
@@ -124,7 +125,8 @@ class Keeper:
                 if sighting:
                     self._handover.repair(self._ledger.books, sighting)
         problems.set("machine", self._troubles())
-        return self._offers(assignments, frozenset(sighting.cgroups if sighting else ()))
+        self._holders = self._holders.updated(assignments, sighting.cgroups if sighting else None)
+        return self._offers()
 
     def _look(self, assignments: Assignments | None, *, afresh: bool = False) -> Sighting:
         cgroups = self._cgroups.pods(afresh=afresh)
@@ -195,11 +197,10 @@ class Keeper:
         if self._api and self._api.error:
             yield f"New pods wait, because the API server cannot be reached: {self._api.error}"
 
-    def _offers(self, assignments: Assignments | None, live: frozenset[PodUid]) -> dict[str, Offer]:
-        books = self._ledger.books
-        inputs = (books, assignments, live, self._rival)
+    def _offers(self) -> dict[str, Offer]:
+        books, holders, whole = inputs = (self._ledger.books, self._holders, self._rival is None)
         if inputs != self._offered[0]:
-            self._offered = inputs, offers_for(books, assignments, live, whole=self._rival is None)
+            self._offered = inputs, offers_for(books, holders, whole=whole)
         return self._offered[1]
 
 

@@ -5,7 +5,7 @@ right, and must never fall on an ID that a pod on a sound GPU holds: the next ku
 fail that pod.
 """
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from nearfit.core.errors import NearfitError
 from nearfit.core.links import Links
 from nearfit.core.machine import Gpu, Machine, Pool
 from nearfit.core.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
-from nearfit.node.assignments import Assignments
+from nearfit.node.assignments import Assignments, Claims
 
 LARGEST_LIST = 4 * MIB
 """The kubelet drops the stream at a longer message."""
@@ -43,13 +43,26 @@ class Offer:
     links: Links = field(default_factory=dict)
 
 
-def offers_for(
-    books: Books, assignments: Assignments | None, live: Set[PodUid], *, whole: bool
-) -> dict[str, Offer]:
+@dataclass(frozen=True, slots=True)
+class Holders:
+    """The pods in the kubelet's checkpoint, and which of them have or had a cgroup."""
+
+    claims: Mapping[PodUid, Claims] = field(default_factory=dict)
+    live: frozenset[PodUid] = frozenset()
+    once_live: frozenset[PodUid] = frozenset()
+
+    def updated(self, assignments: Assignments | None, cgroups: Iterable[PodUid] | None) -> "Holders":
+        """What could not be read this time stays as it was."""
+        claims = assignments.pods if assignments else self.claims
+        live = frozenset(claims.keys() & (self.live if cgroups is None else cgroups))
+        return Holders(claims, live, live.union(claims.keys() & self.once_live))
+
+
+def offers_for(books: Books, holders: Holders, *, whole: bool) -> dict[str, Offer]:
     """A resource that this node has nothing of is left out, and so is the whole one without `whole`."""
     offers = {}
     for resource in names.COUNTED_RESOURCES:
-        if items := _counted(resource, books, assignments, live):
+        if items := _counted(resource, books, holders):
             offers[resource] = Offer(items)
     gpus = [gpu for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE]
     if whole and gpus:
@@ -98,31 +111,31 @@ def _refuse_oversize(resource: str, total: int) -> None:
     )
 
 
-def _counted(
-    resource: str, books: Books, assignments: Assignments | None, live: Set[PodUid]
-) -> dict[str, Item]:
+def _counted(resource: str, books: Books, holders: Holders) -> dict[str, Item]:
     total, usable = _sizes(resource, books.machine)
     _refuse_oversize(resource, total)
     sound: set[str] = set()
     broken: set[str] = set()
-    lingering: set[str] = set()
+    # When only some of the other IDs can be healthy, a pod that is yet to start needs its own. Those of
+    # an ended pod come last: a kubelet that has just restarted still counts them as taken.
+    rank: dict[str, int] = {}
     on_withheld = 0
-    for pod, claims in (assignments.pods if assignments else {}).items():
+    for pod, claims in holders.claims.items():
         grant = books.pods.get(pod)
         slices = {held.container: held for held in grant.slices} if grant else {}
         for container, claim in claims.items():
             ids = sorted(claim.ids.get(resource, ()))
-            if not grant and pod not in live:
-                lingering.update(ids)
+            if not grant and pod not in holders.live:
+                rank |= dict.fromkeys(ids, 1 if pod in holders.once_live else -1)
                 continue
             sick, withheld = _out_of_use(resource, len(ids), slices.get(container), books.machine)
             broken.update(ids[:sick])
             on_withheld += len(set(ids[sick : sick + withheld]) - sound)
             sound.update(ids[sick:])
     every = [f"{ID_PREFIX[resource]}-{number}" for number in range(total)]
-    free = [id_ for id_ in every if id_ not in sound and id_ not in broken]
-    # IDs of a pod with no cgroup come first: it may have just been admitted.
-    free.sort(key=lambda id_: id_ not in lingering)
+    free = sorted(
+        (id_ for id_ in every if id_ not in sound and id_ not in broken), key=lambda i: rank.get(i, 0)
+    )
     healthy = sound.union(free[: max(0, usable + on_withheld - len(sound))])
     every += sorted((sound | broken).difference(every))
     return {id_: _HEALTHY if id_ in healthy else _UNHEALTHY for id_ in every}
