@@ -174,3 +174,27 @@ def test_a_broken_gpu_is_not_now_and_is_named():
     refusal = place(Books(broken), demand(ask(1, gpus=2)))
     assert "GPU 0 is out of use: it fell off the bus" in refusal.reason
     assert not refusal.forever
+
+
+@pytest.mark.parametrize("held", [64, 60])
+def test_a_pod_is_not_pinned_to_a_node_that_has_next_to_nothing(held):
+    uneven = replace(TWO, numa=tuple(replace(node, total=node.total + (10 << 20)) for node in TWO.numa))
+    books = filled(uneven, on(0, ask(1, host=held)))
+    assert "each with at least half its share" in place(books, demand(ask(1, gpus=2, host=60))).reason
+    assert where(place(books, demand(ask(1, gpus=2, host=60), numa="preferred")))[1] == {1: 60}
+
+
+def test_many_slices_over_like_gpus_are_found_a_place():
+    shapes = [(4, 10), (1, 79), (1, 60), (4, 20), (4, 40), (4, 20)]
+    asks = [ask(gib, gpus=count, name=str(i)) for i, (count, gib) in enumerate(shapes)]
+    grant = place(Books(machine([(79, i // 4) for i in range(8)])), demand(*asks))
+    assert max(load.memory for load in grant.loads.values()) == 79 * GIB
+
+
+def test_never_is_not_said_without_knowing():
+    assert not place(Books(replace(machine(), complete=False)), demand(ask(1))).forever
+    # One more large slice than there are GPUs, but too many ways to arrange the rest to find that out.
+    asks = [ask(41 + i, name=str(i)) for i in range(9)]
+    refusal = place(Books(machine([(72 + i, 0) for i in range(8)])), demand(*asks))
+    assert "no way was found" in refusal.reason
+    assert not refusal.forever

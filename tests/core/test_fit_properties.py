@@ -4,6 +4,7 @@ from itertools import combinations, product
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tests.support.node import GIB
 from tests.support.values import ask, demand, machine
 
 from nearfit.core import phases
@@ -47,11 +48,12 @@ def is_valid(books, wanted, choice):
             or (alone and load.tenants + len(mine) > 1)
         ):
             return False
-    free = books.numa_free
-    if wanted.wishes.numa_policy == "preferred" or not wanted.host_memory:
-        return sum(free.values()) >= wanted.host_memory
-    homes = {books.machine.gpu[uuid].numa for uuids in choice.values() for uuid in uuids}
-    return all(free[home] for home in homes) and sum(free[home] for home in homes) >= wanted.host_memory
+    free, need = books.numa_free, wanted.host_memory
+    homes = [books.machine.gpu[uuid].numa for uuid in set().union(*choice.values())]
+    halves = all(2 * free[home] * len(homes) >= need * homes.count(home) for home in homes)
+    if halves and sum(free[home] for home in set(homes)) >= need:
+        return True
+    return wanted.wishes.numa_policy == "preferred" and sum(s for s in free.values() if s >= GIB) >= need
 
 
 @settings(max_examples=400)

@@ -112,3 +112,19 @@ def test_a_change_to_mig_mode_is_noticed(probe, standin):
     source = probe(gpu(0))
     standin.describe(gpu(0, extra="mig=1"))
     eventually(lambda: source.census.devices[0].mig)
+
+
+def test_a_gpu_that_fails_every_call_is_faulted_whatever_the_code(probe, standin):
+    source = probe(gpu(0), gpu(1))
+    standin.also("lost gpu=0 code=999", "fail call=nvmlDeviceGetUtilizationRates gpu=1 code=999")
+    eventually(lambda: uuid(0) in source.readings and "Unknown Error" in source.readings[uuid(0)].fault)
+    assert (source.readings[uuid(1)].fault, source.readings[uuid(1)].memory_used) == ("", 0)
+
+
+def test_a_slow_new_probe_takes_no_gpu_off_the_list(probe, standin):
+    source = probe(gpu(0), gpu(1))
+    first = source.census
+    standin.also("delay call=nvmlDeviceGetHandleByIndex ms=600000")
+    os.kill(probes()[0], signal.SIGKILL)
+    eventually(lambda: source.census is not first)
+    assert source.census == first

@@ -7,7 +7,8 @@ from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
 
-from nearfit.host.gpus import Census
+from nearfit.core.errors import NearfitError
+from nearfit.host.gpus import Census, Device
 from nearfit.node.keeper import Refused
 
 DAMAGE = {
@@ -129,7 +130,7 @@ def test_after_a_reboot_held_ids_are_healthy_before_the_driver_is_up(desk):
     pod = desk.run("a", {MEMORY: 10})
     desk.run("whole", {WHOLE: 1})
     desk.tick()
-    census, desk.source.census = desk.source.census, Census(error="NVML did not start: Driver Not Loaded")
+    census = without_driver(desk)
     desk.reboot()
 
     desk.start()
@@ -181,3 +182,64 @@ def test_a_gpu_moved_between_pools_is_offered_only_once_it_is_empty(desk):
         desk.kubelet.delete(pod)
     desk.tick()
     assert (desk.kubelet.healthy(WHOLE), len(desk.kubelet.healthy(MEMORY))) == ([uuid(0)], 80)
+
+
+def without_driver(desk):
+    census, desk.source.census = desk.source.census, Census(error="NVML did not start: Driver Not Loaded")
+    return census
+
+
+@pytest.mark.parametrize("survives", [True, False])
+def test_after_a_reboot_a_container_waits_for_the_driver(desk, survives):
+    desk.start()
+    desk.run("a", {MEMORY: 50})
+    pod = desk.run("b", {MEMORY: 40})
+    waiter = desk.kubelet.admit("waiter", {"main": {MEMORY: 60}})
+    without_driver(desk)
+    desk.reboot()
+    desk.start()
+
+    assert set(waiter.held["main"][MEMORY][0]) <= set(desk.kubelet.healthy(MEMORY))
+    with pytest.raises(NearfitError, match="waiting for NVML to report the pod's GPUs"):
+        desk.bring_back(pod)
+    desk.gpus(*([(96, 0), (80, 1)] if survives else [(96, 0)]))
+    desk.tick()
+    desk.kubelet.start_containers(pod)
+    assert gpus_of(pod) == [1 if survives else 0]
+
+
+def test_while_the_driver_is_away_what_was_known_of_a_gpu_holds(desk):
+    desk.numa((0, 129, "0-3", [10]))
+    desk.source.census = Census(1, {0: Device(0, uuid(0), "Unified", None)})
+    desk.start(unified_gpu_memory="96Gi")
+    pod = desk.run("a", {MEMORY: 96})
+    spec = next(desk.host.cdi.iterdir()).read_bytes()
+    without_driver(desk)
+
+    desk.start()
+    desk.kubelet.start_containers(pod)
+
+    assert len(desk.kubelet.healthy(HOST)) == 32
+    assert next(desk.host.cdi.iterdir()).read_bytes() == spec
+
+
+def test_a_slice_can_be_made_to_wait_for_the_toolkits_spec(desk):
+    desk.start(toolkit_cdi="required")
+    desk.run("memory", {HOST: 1})
+    with pytest.raises(NearfitError, match="No NVIDIA toolkit CDI spec covers GPU 0"):
+        desk.run("a", {MEMORY: 10})
+
+
+@pytest.mark.parametrize("missing", ["log/containers", "log"])
+def test_without_logs_a_running_pod_stays_suspect_and_one_that_never_ran_clears_itself(desk, missing):
+    desk.start()
+    running = desk.run("running", {MEMORY: 70})
+    waiter = desk.kubelet.admit("waiter", {"x": {MEMORY: 20}, "y": {MEMORY: 20}})
+    lose_everything(desk)
+    shutil.rmtree(desk.host.root / missing)
+    desk.start()
+
+    with pytest.raises(Refused):
+        desk.kubelet.start_containers(waiter)
+
+    assert desk.books.unaccounted == {running.uid}

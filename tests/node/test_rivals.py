@@ -3,6 +3,7 @@
 import contextlib
 import socket
 
+import grpc
 import pytest
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
@@ -37,6 +38,8 @@ def test_when_a_rival_arrives_later_it_falls_silent_and_does_not_take_the_name_b
     with listening(rig.host.plugins / "nvidia-gpu.sock"):
         eventually(lambda: not rig.kubelet.healthy(MEMORY))
         assert [device.health for device in ours.devices] == ["Healthy"]
+        with pytest.raises(grpc.RpcError, match="out of use"):
+            ours.stub.Allocate(api.AllocateRequest(container_requests=[{"devices_ids": [uuid(1)]}]))
 
         rig.kubelet.stop()
         rig.kubelet.start()
@@ -78,3 +81,12 @@ def test_a_gpu_stays_out_while_a_departed_plugins_pod_holds_it(desk, id_):
     desk.kubelet.delete(old)
     desk.tick()
     assert len(desk.kubelet.healthy(MEMORY)) == 160
+
+
+def test_a_rival_under_another_name_costs_only_the_whole_gpus_that_it_sells(desk):
+    devices = [api.Device(ID=f"{uuid(0)}-0", health="Healthy")]
+    desk.kubelet.plugins["example.com/share"] = Connection(None, None, None, devices)
+    desk.kubelet.write_checkpoint()
+    with listening(desk.host.plugins / "share.sock"):
+        desk.start(whole_gpus="all")
+    assert desk.kubelet.healthy(WHOLE) == [uuid(1)]

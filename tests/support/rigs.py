@@ -132,6 +132,7 @@ class Desk(_Simulated):
                 list(listing(offer).devices),
             )
             for resource, offer in self.keeper.reconcile().items()
+            if not offer.contested
         }
 
     def _stub(self, resource):

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs only when it runs."""
 
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -80,8 +79,6 @@ def demo(once: bool, **flags: str | None) -> None:
 def main() -> None:
     # gRPC's own log lines repeat ours in a form that nobody can act on.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         nearfit(prog_name="nearfit")
     except NearfitError as error:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING, NoReturn
@@ -38,6 +39,8 @@ def run_node(settings: Settings) -> NoReturn:
     logging.getLogger("nearfit").setLevel(settings.log_level.upper())
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: _leave())
+    # The kubelet's calls must not queue behind a busy thread for Python's default of 5 ms a turn.
+    sys.setswitchinterval(0.001)
     api = NodePods.find(os.environ) if settings.api_server == "auto" else None
     source = _gpu_source(settings)
     inventory = Inventory(settings, source)

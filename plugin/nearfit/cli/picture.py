@@ -1,5 +1,6 @@
 """A node's books for the terminal, within 80 columns."""
 
+import sys
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -14,7 +15,9 @@ _BAR = 20
 
 def plain(text: str, style: str = "") -> Text:
     """Names and reasons come from users, so they carry neither markup nor control characters."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
+    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(printable.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def draw(report: Report, console: Console) -> None:

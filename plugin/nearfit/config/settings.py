@@ -87,6 +87,10 @@ class Settings:
     kubelet_dir: Annotated[Path, _directory("/var/lib/kubelet", "The kubelet's root directory.")]
     state_dir: Annotated[Path, _directory("/var/lib/nearfit", "Holds the checkpoint and the status socket.")]
     cdi_dir: Annotated[Path, _directory("/var/run/cdi", "Where the container runtime reads CDI specs.")]
+    toolkit_cdi: Annotated[
+        str,
+        _one_of("optional", "required", help="Whether a slice waits for the NVIDIA toolkit's CDI spec."),
+    ]
     toolkit_cdi_dirs: Annotated[
         tuple[Path, ...],
         Option("/etc/cdi", "DIRS", values.paths, "Where else the NVIDIA toolkit's CDI spec may be."),

@@ -1,6 +1,8 @@
 """Parsers for the values of settings. Each says what is wrong and shows a right one."""
 
+import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -81,6 +83,9 @@ def choices(*known: str) -> Callable[[str], frozenset[str]]:
 def path(text: str) -> Path:
     if not text or "\0" in text:
         raise NearfitError(f"{quote(text)} is not a path. Name a directory.")
+    # File names are bytes. In a locale that cannot spell this one, the config file's UTF-8 is what was meant.
+    if sys.getfilesystemencoding() == "ascii":
+        text = os.fsdecode(text.encode(errors="surrogateescape"))
     return Path(text).absolute()
 
 

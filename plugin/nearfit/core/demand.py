@@ -169,6 +169,11 @@ class Demand:
         asks = (ask for ask in self.asks if ask.gpus)
         return tuple(sorted(asks, key=lambda a: (-a.gpus, -a.gpu_memory, -a.percent, a.container)))
 
+    @property
+    def most_gpus(self) -> int:
+        """How many it has if no two of its containers share one."""
+        return sum(ask.gpus for ask in self.asks) + len(self.whole_gpus)
+
     @cached_property
     def host_memory(self) -> int:
         sizes = {ask.container: ask.host_memory for ask in self.asks}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nearfit.core.books import Books, PodGrant
 from nearfit.core.demand import Demand
-from nearfit.core.search import find_grant
+from nearfit.core.search import Finding, find_grant
 from nearfit.core.shortfall import shortfall
 
 
@@ -29,9 +29,11 @@ def place(books: Books, demand: Demand) -> PodGrant | Refusal:
             f"every record of what pod {min(books.unaccounted)} holds was lost, so nothing is known to be "
             "free until it ends or restarts"
         )
-    if grant := find_grant(books, demand):
+    if grant := find_grant(books, demand).grant:
         return grant
+    if demand.slices and not books.machine.complete:
+        return Refusal(f"{shortfall(books, demand)}; NVML has not described every GPU")
     empty = Books(books.machine.at_its_best())
-    if find_grant(empty, demand) is None:
+    if find_grant(empty, demand) == Finding(None, gave_up=False):
         return Refusal(shortfall(empty, demand), forever=True)
     return Refusal(shortfall(books, demand))

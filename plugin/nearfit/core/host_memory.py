@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from nearfit.core.books import Books
 from nearfit.core.demand import Demand, GpuPolicy
-from nearfit.core.units import GpuUuid, NumaId
+from nearfit.core.units import GIB, GpuUuid, NumaId
 
 Pin = dict[NumaId, int]
 
@@ -19,7 +19,7 @@ def book_memory(books: Books, demand: Demand, gpus: Collection[GpuUuid], *, stri
         return _divide(need, dict.fromkeys(demand.fixed_nodes, 1), free)
     homes = [books.machine.home.get(uuid) for uuid in {*gpus, *demand.whole_gpus}]
     known = Counter(home for home in homes if home is not None)
-    if known and all(free[home] for home in known) and (pin := _divide(need, known, free)):
+    if known and _each_gives_enough(need, known, free) and (pin := _divide(need, known, free)):
         return pin
     # Nothing can be promised for a GPU whose node is unknown, so its pod need not wait for it.
     if strict and homes and None not in homes:
@@ -35,6 +35,24 @@ def book_memory(books: Books, demand: Demand, gpus: Collection[GpuUuid], *, stri
     return _fill(need, nearest, free)
 
 
+def least_share(need: int, gpus_here: int, gpus: int) -> int:
+    """Half of what an even division would put on a node.
+
+    The kernel fills a process's own node first, whatever the books say. A pin to a nearly full node would
+    take the memory of the pods already there.
+    """
+    return -(-need * gpus_here // (2 * gpus))
+
+
+def _each_gives_enough(need: int, homes: Counter[NumaId], free: Mapping[NumaId, int]) -> bool:
+    return all(free[home] >= least_share(need, count, homes.total()) for home, count in homes.items())
+
+
+def worth_taking(books: Books) -> dict[NumaId, int]:
+    """The free memory, less the odd remainders that full nodes have."""
+    return {node: size for node, size in books.numa_free.items() if size >= GIB}
+
+
 def remoteness(books: Books, gpus: Collection[GpuUuid], pin: Pin) -> int:
     """How far the pin's farthest node is from the GPUs; 0 when all of it is local."""
     homes = {home for uuid in gpus if (home := books.machine.home[uuid]) is not None}
@@ -47,11 +65,8 @@ def _distance(books: Books, origins: Collection[NumaId], node: NumaId) -> int:
 
 def _nearest_first(books: Books, demand: Demand, origins: Collection[NumaId]) -> list[NumaId]:
     sign = 1 if demand.wishes.gpu_policy is GpuPolicy.PACK else -1
-    free = books.numa_free
-    return sorted(
-        (node for node in free if free[node]),
-        key=lambda node: (_distance(books, origins, node), sign * free[node], node),
-    )
+    free = worth_taking(books)
+    return sorted(free, key=lambda node: (_distance(books, origins, node), sign * free[node], node))
 
 
 def _divide(need: int, weights: Mapping[NumaId, int], free: Mapping[NumaId, int]) -> Pin | None:

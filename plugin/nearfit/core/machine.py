@@ -1,6 +1,6 @@
 """What a node has: GPUs, NUMA nodes and the links between them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -32,6 +32,8 @@ class Gpu:
     """Why the GPU is broken, and its grants with it."""
     withheld: str = ""
     """Why it takes no new grant, although those it has are good."""
+    listed: bool = True
+    """False for one that the driver does not report now, and that we only remember."""
 
     @property
     def unavailable(self) -> str:
@@ -65,6 +67,8 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     numa: tuple[NumaNode, ...] = ()
     links: Links = field(default_factory=dict)
+    complete: bool = True
+    """False while it may have GPUs that the driver has not described."""
 
     @cached_property
     def gpu(self) -> Mapping[GpuUuid, Gpu]:
@@ -84,6 +88,9 @@ class Machine:
             return None
         ids = sorted(node.id for node in self.numa if node.has_host_memory)
         return min(ids, key=self.node[start].distance, default=None)
+
+    def lists(self, uuids: Iterable[GpuUuid]) -> bool:
+        return all(uuid in self.gpu and self.gpu[uuid].listed for uuid in uuids)
 
     def is_local(self, gpu: Gpu) -> bool:
         return gpu.numa is not None and self.home[gpu.uuid] == gpu.numa

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from typing import NamedTuple
 
 from nearfit.core.books import Books, ContainerGrant, Load, PodGrant, peak, phase_loads
 from nearfit.core.demand import Ask, Demand, GpuPolicy, NumaPolicy
-from nearfit.core.host_memory import book_memory, remoteness
+from nearfit.core.host_memory import book_memory, least_share, remoteness
 from nearfit.core.links import best_set, set_score
 from nearfit.core.machine import Gpu, Pool
 from nearfit.core.units import WHOLE_PERCENT, GpuUuid
@@ -29,12 +29,18 @@ def has_room(books: Books, gpu: Gpu, ask: Ask) -> bool:
     return books.load(gpu.uuid).plus(Load.of_slice(ask.gpu_memory, ask.percent)).within(gpu.allocatable)
 
 
-def find_grant(books: Books, demand: Demand) -> PodGrant | None:
+class Finding(NamedTuple):
+    grant: PodGrant | None
+    gave_up: bool = False
+    """The tries ran out, so a way may exist after all."""
+
+
+def find_grant(books: Books, demand: Demand) -> Finding:
     gpus = [gpu for gpu in usable_gpus(books, demand) if any(has_room(books, gpu, a) for a in demand.slices)]
-    grant = _best(books, demand, [gpu for gpu in gpus if _can_be_local(books, demand, gpu)], strict=True)
-    if grant is None and demand.wishes.numa_policy is NumaPolicy.PREFERRED:
+    found = _best(books, demand, [gpu for gpu in gpus if _can_be_local(books, demand, gpu)], strict=True)
+    if found.grant is None and demand.wishes.numa_policy is NumaPolicy.PREFERRED:
         return _best(books, demand, gpus, strict=False)
-    return grant
+    return found
 
 
 def _can_be_local(books: Books, demand: Demand, gpu: Gpu) -> bool:
@@ -43,17 +49,29 @@ def _can_be_local(books: Books, demand: Demand, gpu: Gpu) -> bool:
         return True
     if demand.fixed_nodes:
         return home in demand.fixed_nodes
-    return not demand.host_memory or books.numa_free[home] > 0
+    return books.numa_free[home] >= least_share(demand.host_memory, 1, demand.most_gpus)
 
 
-def _best(books: Books, demand: Demand, gpus: list[Gpu], *, strict: bool) -> PodGrant | None:
+def _best(books: Books, demand: Demand, gpus: list[Gpu], *, strict: bool) -> Finding:
     """Tries each NUMA node's GPUs alone, then all of them, and keeps the best outcome."""
     by_home: dict[int | None, list[Gpu]] = {}
     for gpu in gpus:
         by_home.setdefault(books.machine.home[gpu.uuid], []).append(gpu)
     scopes = [*by_home.values(), gpus] if len(by_home) > 1 else [gpus]
-    found = [outcome for scope in scopes if (outcome := _Search(books, demand, scope, strict).run())]
-    return min(found, key=lambda outcome: outcome.cost).grant if found else None
+    searches = [_Search(books, demand, scope, strict) for scope in scopes]
+    if found := [outcome for search in searches if (outcome := search.run())]:
+        return Finding(min(found, key=lambda outcome: outcome.cost).grant)
+    return Finding(None, searches[-1].tries > MOST_TRIES)
+
+
+def _draws(groups: Sequence[list[GpuUuid]], count: int) -> Iterator[tuple[GpuUuid, ...]]:
+    """Each way to take so many GPUs, when those in a group are alike. Earlier groups go first."""
+    if count == 0:
+        yield ()
+    elif sum(map(len, groups)) >= count:
+        for taken in range(min(count, len(groups[0])), -1, -1):
+            for rest in _draws(groups[1:], count - taken):
+                yield (*groups[0][:taken], *rest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,9 +96,14 @@ class _Search:
 
     def _memory_could_fit(self) -> bool:
         """Even the GPUs with the most memory near them may fall short, and then no search is needed."""
-        most = sum(ask.gpus for ask in self.demand.slices)
-        richest = self._one_per_node([gpu.uuid for gpu in self.gpus])[:most]
-        return book_memory(self.books, self.demand, richest, strict=self.strict) is not None
+        books, demand = self.books, self.demand
+        richest = self._one_per_node([gpu.uuid for gpu in self.gpus])[
+            : sum(ask.gpus for ask in demand.slices)
+        ]
+        homes = {books.machine.home.get(uuid) for uuid in (*richest, *demand.whole_gpus)}
+        near_only = self.strict and homes and None not in homes and not demand.fixed_nodes
+        free = (size for node, size in books.numa_free.items() if node in homes or not near_only)
+        return sum(free) >= demand.host_memory
 
     def _one_per_node(self, uuids: Sequence[GpuUuid]) -> list[GpuUuid]:
         """The first of these GPUs on each NUMA node that the pod does not have yet, freest node first."""
@@ -140,32 +163,30 @@ class _Search:
     def _choices(self, ask: Ask, ranked: list[GpuUuid]) -> Iterator[tuple[GpuUuid, ...]]:
         if len(ranked) < ask.gpus:
             return
-        if ask.gpus == 1:
-            yield from ((uuid,) for uuid in self._distinct(ranked))
-            return
-        links = self.books.machine.links
-        yield best_set(links, ranked, ask.gpus)
-        # The best-linked GPUs may lack host memory: reach for one more NUMA node at a time.
-        richest = self._one_per_node(ranked)[: ask.gpus] if self.demand.host_memory else []
-        for count in range(1, len(richest) + 1):
-            yield best_set(links, ranked, ask.gpus, richest[:count])
-        yield from combinations(ranked, ask.gpus)
+        if ask.gpus > 1:
+            links = self.books.machine.links
+            yield best_set(links, ranked, ask.gpus)
+            # The best-linked GPUs may lack host memory: reach for one more NUMA node at a time.
+            richest = self._one_per_node(ranked)[: ask.gpus] if self.demand.host_memory else []
+            for count in range(1, len(richest) + 1):
+                yield best_set(links, ranked, ask.gpus, richest[:count])
+        yield from _draws(self._alike(ranked), ask.gpus)
 
-    def _distinct(self, ranked: list[GpuUuid]) -> Iterator[GpuUuid]:
+    def _alike(self, ranked: list[GpuUuid]) -> list[list[GpuUuid]]:
         """If a slice leads nowhere on one GPU, it leads nowhere on another in the same state."""
-        machine, seen = self.books.machine, set()
+        machine = self.books.machine
+        groups: dict[object, list[GpuUuid]] = {}
         for uuid in ranked:
-            load = self.books.load(uuid)
+            load, mine = self.books.load(uuid), self.own.get(uuid, {})
             state = (
                 machine.gpu[uuid].allocatable - load.memory,
                 load.percent,
                 load.tenants > 0,
                 machine.home[uuid],
-                tuple(self.own.get(uuid, ())),
+                tuple(phase_loads(mine, self.demand.phases)),
             )
-            if state not in seen:
-                seen.add(state)
-                yield uuid
+            groups.setdefault(state, []).append(uuid)
+        return list(groups.values())
 
     def _finish(self, placed: list[ContainerGrant], taste: _Taste) -> _Outcome | None:
         pin = book_memory(self.books, self.demand, self.own, strict=self.strict)

@@ -6,6 +6,7 @@ from nearfit.core import names
 from nearfit.core.books import Books
 from nearfit.core.demand import Ask, Demand, NumaPolicy
 from nearfit.core.errors import quote
+from nearfit.core.host_memory import worth_taking
 from nearfit.core.machine import Gpu, Pool
 from nearfit.core.search import find_grant, has_room, usable_gpus
 from nearfit.core.units import WHOLE_PERCENT, in_gib, join_ids
@@ -20,7 +21,8 @@ def shortfall(books: Books, demand: Demand) -> str:
     gpus_alone = replace(
         demand, asks=tuple(replace(ask, host_memory=0) for ask in demand.slices), fixed_nodes=frozenset()
     )
-    if find_grant(books, gpus_alone) is None:
+    alone = find_grant(books, gpus_alone)
+    if alone.grant is None:
         wanted = " + ".join(
             f"{in_gib(ask.gpu_memory)} GiB" + (f" at {ask.percent}%" if ask.percent else "")
             for ask in demand.slices
@@ -29,7 +31,8 @@ def shortfall(books: Books, demand: Demand) -> str:
         free = ", ".join(
             f"{in_gib(_free_memory(books, gpu))} GiB at {_free_percent(books, gpu)}%" for gpu in gpus
         )
-        return f"its slices fit one by one but not together: they need {wanted}; the GPUs have {free}"
+        verdict = "no way was found to fit them" if alone.gave_up else "not"
+        return f"its slices fit one by one but {verdict} together: they need {wanted}; the GPUs have {free}"
     return _no_host_memory(books, demand, gpus)
 
 
@@ -92,7 +95,7 @@ def _no_host_memory(books: Books, demand: Demand, gpus: list[Gpu]) -> str:
         if there < demand.host_memory:
             return f"{needs}, and {pinned}, which has {in_gib(there)}"
         return f"{pinned}, where no GPU has room for it{relax}"
-    total = sum(free.values())
+    total = sum(worth_taking(books).values())
     if demand.wishes.numa_policy is NumaPolicy.PREFERRED:
         return f"{needs}; all NUMA nodes together have {in_gib(total)}"
     relax = relax if total >= demand.host_memory else ""
@@ -105,4 +108,4 @@ def _no_host_memory(books: Books, demand: Demand, gpus: list[Gpu]) -> str:
         best = max(free[node] for node in near)
         return f"{needs} on the NUMA node of a GPU with room; the best has {in_gib(best)}{relax}"
     have = ", ".join(f"node {node} has {in_gib(free[node])}" for node in near)
-    return f"{needs} on the NUMA nodes of its GPUs; {have}{relax}"
+    return f"{needs} on the NUMA nodes of its GPUs, each with at least half its share; {have}{relax}"

@@ -36,15 +36,13 @@ class PodCgroup:
     def _in(self, controller: str) -> str:
         return f"{self.root}/{controller}/{self.below}" if self.v1 else f"{self.root}/{self.below}"
 
-    def _tree(self) -> list[str]:
-        """Parents come before their children."""
-        return [directory for directory, _, _ in os.walk(self.path)]
-
     def is_empty(self) -> bool:
-        return not any(_read(directory, "cgroup.procs") for directory in self._tree())
+        return not _has_processes(self.path)
 
-    def container_ids(self) -> set[str]:
-        return set(filter(None, map(container_of, list_names(self.path))))
+    def running(self) -> list[str]:
+        """The names of the containers' cgroups that hold processes, the sandbox's among them."""
+        names = filter(container_of, list_names(self.path))
+        return [name for name in names if _has_processes(f"{self.path}/{name}")]
 
     def memory_limit(self) -> int | None:
         text = _read(self._in("memory"), "memory.limit_in_bytes" if self.v1 else "memory.max")
@@ -79,7 +77,7 @@ class PodCgroup:
     def _pin_tree(self, nodes: Set[NumaId]) -> None:
         """On v1 a child's nodes must stay within its parent's: widen downwards, then narrow upwards."""
         for tries_left in reversed(range(_PIN_TRIES)):
-            tree = self._tree() or [self.path]
+            tree = _tree(self.path) or [self.path]
             try:
                 for directory in tree:
                     if not nodes <= (now := _mems(directory)):
@@ -92,6 +90,15 @@ class PodCgroup:
                 # The runtime made or removed a container's cgroup meanwhile.
                 if error.errno not in (errno.EBUSY, errno.ENOENT, errno.ENODEV) or not tries_left:
                     raise
+
+
+def _tree(top: str) -> list[str]:
+    """Parents come before their children."""
+    return [directory for directory, _, _ in os.walk(top)]
+
+
+def _has_processes(top: str) -> bool:
+    return any(_read(directory, "cgroup.procs") for directory in _tree(top))
 
 
 def _cpuset(directory: str) -> CpuSetController:

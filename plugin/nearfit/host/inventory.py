@@ -44,7 +44,8 @@ class Inventory:
             self._nodes = read_numa_nodes(self._settings.sys_root)
             self._hardware = self._describe(census)
         gpus = [*(self._with_health(gpu, now) for gpu in self._hardware.gpus), *self._missing(census, books)]
-        return replace(self._hardware, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.index)))
+        machine = replace(self._hardware, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.index)))
+        return replace(machine, numa=tuple(self._less_reserve(node, machine) for node in machine.numa))
 
     def troubles(self) -> Iterator[str]:
         census = self._source.census
@@ -73,8 +74,7 @@ class Inventory:
 
     def _describe(self, census: Census) -> Machine:
         gpus = tuple(self._gpu(device) for device in census.devices.values())
-        bare = Machine(gpus, self._nodes)
-        return Machine(gpus, tuple(self._less_reserve(node, bare) for node in self._nodes), _links(census))
+        return Machine(gpus, self._nodes, _links(census), census.complete and not census.unreadable)
 
     def _less_reserve(self, node: NumaNode, machine: Machine) -> NumaNode:
         # A GPU with unified memory takes its slices from the host's, which must not be sold twice.
@@ -126,15 +126,18 @@ class Inventory:
         for gpu in books.machine.gpus:
             if gpu.uuid in self._hardware.gpu:
                 continue
-            pool = self._pool(gpu.index, gpu.uuid, gpu.allocatable)
+            gone = replace(
+                gpu, pool=self._pool(gpu.index, gpu.uuid, gpu.allocatable), withheld="", listed=False
+            )
             if gpu.index in census.unreadable:
-                yield replace(gpu, pool=pool, fault=census.unreadable[gpu.index], withheld="")
+                yield replace(gone, fault=census.unreadable[gpu.index])
             elif not books.load(gpu.uuid).tenants:
                 continue
             elif census.complete:
-                yield replace(gpu, pool=pool, fault="the driver no longer lists it", withheld="")
+                yield replace(gone, fault="the driver no longer lists it")
             else:
-                yield replace(gpu, pool=pool, fault="", withheld="NVML has not answered for it")
+                last = self._source.readings.get(gpu.uuid)
+                yield replace(gone, fault=last.fault if last else "", withheld="NVML has not answered for it")
 
 
 def _links(census: Census) -> Links:

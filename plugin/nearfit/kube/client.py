@@ -15,7 +15,7 @@ from nearfit.core.errors import NearfitError, quote
 log = logging.getLogger(__name__)
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_WATCH_SECONDS = 240
+_WATCH_SECONDS = 50
 _LONGEST_PAUSE = 5.0
 
 
@@ -104,7 +104,7 @@ class Follower:
             "timeoutSeconds": _WATCH_SECONDS,
         }
         # Our own deadline ends a connection that died without a word.
-        with client.stream("GET", self.path, params=params, timeout=(10, _WATCH_SECONDS + 15)) as response:
+        with client.stream("GET", self.path, params=params, timeout=(10, _WATCH_SECONDS + 10)) as response:
             self._check(response)
             pending = b""
             # Split as bytes: text has more line breaks than JSON escapes, and users write annotations.

@@ -12,7 +12,7 @@ from nearfit.host.cgroups import PodCgroup
 from nearfit.node.managers import Managers
 from nearfit.node.problems import Problems
 from nearfit.node.sighting import Sighting
-from nearfit.node.specs import Specs
+from nearfit.node.specs import Specs, no_toolkit_spec
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +52,16 @@ class Handover:
 
     def define_whole_gpus(self, books: Books) -> None:
         """Those still held count too: their containers may restart after the settings have changed."""
+        if not books.machine.complete and not any(gpu.listed for gpu in books.machine.gpus):
+            return
         offered = {gpu.uuid for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE and self._whole_by_cdi}
         bare = self._specs.write_whole(
             [g for g in books.machine.gpus if g.uuid in offered | books.held_whole]
         )
-        missing = join_ids(gpu.index for gpu in bare if gpu.uuid in offered)
-        advice = (
-            f"No NVIDIA toolkit CDI spec covers GPU {missing}. Run 'nvidia-ctk cdi generate' on the node."
+        missing = [gpu for gpu in bare if gpu.uuid in offered]
+        self._problems.set(
+            "toolkit", [no_toolkit_spec(missing) if missing else "", *self._specs.others.faults()]
         )
-        self._problems.set("toolkit", [advice if missing else "", *self._specs.others.faults()])
 
     def _pin(self, grant: PodGrant, cgroup: PodCgroup) -> bool:
         if not grant.numa:

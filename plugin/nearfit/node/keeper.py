@@ -69,10 +69,6 @@ class Keeper:
         self._offered: tuple[tuple[object, ...], dict[str, Offer]] = ((), {})
         self.problems.set("checkpoint at start", [ledger.damage])
 
-    @property
-    def has_rival(self) -> bool:
-        return self._rival is not None
-
     def prepare(self, resource: str, ids: frozenset[str]) -> None:
         """Returns once the container that holds these IDs can start on its grant."""
         assignments = self._assignments.read()
@@ -198,9 +194,12 @@ class Keeper:
             yield f"New pods wait, because the API server cannot be reached: {self._api.error}"
 
     def _offers(self) -> dict[str, Offer]:
-        books, holders, whole = inputs = (self._ledger.books, self._holders, self._rival is None)
+        books, holders, rival = inputs = (self._ledger.books, self._holders, self._rival)
         if inputs != self._offered[0]:
-            self._offered = inputs, offers_for(books, holders, whole=whole)
+            self._offered = (
+                inputs,
+                offers_for(books, holders, whole_contested=bool(rival and rival.takes_whole)),
+            )
         return self._offered[1]
 
 

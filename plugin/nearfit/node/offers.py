@@ -41,6 +41,8 @@ _HEALTHY, _UNHEALTHY = Item(True), Item(False)
 class Offer:
     items: Mapping[str, Item]
     links: Links = field(default_factory=dict)
+    contested: bool = False
+    """Another plugin may own the name, and a list from us would replace its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,15 +60,16 @@ class Holders:
         return Holders(claims, live, live.union(claims.keys() & self.once_live))
 
 
-def offers_for(books: Books, holders: Holders, *, whole: bool) -> dict[str, Offer]:
-    """A resource that this node has nothing of is left out, and so is the whole one without `whole`."""
+def offers_for(books: Books, holders: Holders, *, whole_contested: bool) -> dict[str, Offer]:
+    """A resource that this node has nothing of is left out."""
     offers = {}
     for resource in names.COUNTED_RESOURCES:
         if items := _counted(resource, books, holders):
             offers[resource] = Offer(items)
     gpus = [gpu for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE]
-    if whole and gpus:
-        offers[names.WHOLE_GPU] = Offer({gpu.uuid: _whole(gpu, books) for gpu in gpus}, books.machine.links)
+    if gpus:
+        items = {gpu.uuid: _whole(gpu, books) for gpu in gpus}
+        offers[names.WHOLE_GPU] = Offer(items, books.machine.links, whole_contested)
     return offers
 
 
@@ -125,7 +128,9 @@ def _counted(resource: str, books: Books, holders: Holders) -> dict[str, Item]:
         slices = {held.container: held for held in grant.slices} if grant else {}
         for container, claim in claims.items():
             ids = sorted(claim.ids.get(resource, ()))
-            if not grant and pod not in holders.live:
+            # Until the driver is up there are no free IDs, and a pod back from a reboot needs its own.
+            expected = not books.machine.complete and not usable and pod not in holders.once_live
+            if not grant and pod not in holders.live and not expected:
                 rank |= dict.fromkeys(ids, 1 if pod in holders.once_live else -1)
                 continue
             sick, withheld = _out_of_use(resource, len(ids), slices.get(container), books.machine)

@@ -62,12 +62,9 @@ class Plugin:
             self._endpoints = {**self._endpoints, resource: endpoint}
             tasks.create_task(endpoint.run())
         for resource, endpoint in self._endpoints.items():
-            offer = self._offers.get(resource)
-            # Another plugin may own nvidia.com/gpu now, and a list from us would replace its own.
-            active = offer is not None or resource != names.WHOLE_GPU or not self._keeper.has_rival
-            endpoint.set_active(active)
-            if active:
-                endpoint.servicer.publish(offer or Offer({}))
+            offer = self._offers.get(resource) or Offer({}, contested=endpoint.servicer.offer.contested)
+            endpoint.servicer.publish(offer)
+            endpoint.set_active(not offer.contested)
 
     def _servicer(self, resource: str) -> Servicer:
         if resource == names.WHOLE_GPU:

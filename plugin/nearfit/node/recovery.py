@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nearfit.core.books import Books, PodGrant
 from nearfit.core.units import PodUid
+from nearfit.host.cgroup_names import container_of
 from nearfit.host.pod_logs import read_names
 from nearfit.node.sighting import Sighting
 from nearfit.node.specs import Specs
@@ -48,10 +49,15 @@ def clear_suspects(
     def may_be_running(pod: PodUid) -> bool:
         claims = sighting.claims(pod)
         ours = {name for name, claim in claims.items() if claim.is_counted and (pod, name) not in starting}
-        if not claims or (ours and pod not in names.pods):
+        if not ours:
+            return not claims
+        if pod not in names.pods and all(pod != other for other, _ in starting):
             return True
-        running = sighting.cgroups[pod].container_ids() & names.containers.keys()
-        return any(names.containers[id_][1] in ours for id_ in running)
+        running = sighting.cgroups[pod].running()
+        known = [names.containers.get(container_of(name) or "") for name in running]
+        # The sandbox has no name. CRI-O may run without one, so there nothing is taken for it.
+        sandboxes = 0 if any(name.startswith("crio") for name in running) else 1
+        return known.count(None) > sandboxes or any(name in ours for _, name in filter(None, known))
 
     remaining = frozenset(filter(may_be_running, books.unaccounted))
     return books if remaining == books.unaccounted else replace(books, unaccounted=remaining)
@@ -64,7 +70,7 @@ def welcome_back(books: Books, sighting: Sighting) -> Books:
             if _hardware_is_gone(books, grant):
                 log.info("pod %s lost its GPU or NUMA node in the reboot, and will be placed anew", pod)
                 books = books.without([pod])
-            else:
+            elif books.machine.lists(grant.loads):
                 books = books.with_grant(replace(grant, boot_id=sighting.boot_id))
     return books
 

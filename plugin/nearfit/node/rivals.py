@@ -29,6 +29,8 @@ _LINGER_SECONDS = 15
 class Rival:
     name: str
     gpus: frozenset[GpuUuid]
+    takes_whole: bool
+    """Whether it may be serving nvidia.com/gpu."""
 
 
 class Rivals:
@@ -59,10 +61,10 @@ class Rivals:
         gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
         for name in sockets:
             if _KNOWN_SOCKET.search(name) and (pid := _listener(self._directory / name)) is not None:
-                return Rival(f"{self._process(pid)}on {quote(name)}", gpus)
+                return Rival(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
         # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
         if sold and any(_listener(self._directory / name) is not None for name in sockets):
-            return Rival(f"serving {quote(min(sold))}", gpus)
+            return Rival(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
         return None
 
     def _process(self, pid: int) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from grpc import StatusCode
@@ -16,7 +16,7 @@ from nearfit.core.units import GpuUuid
 from nearfit.host.cdi import VISIBLE_DEVICES
 from nearfit.node.demands import NotSeenYet
 from nearfit.node.keeper import Refused, UnknownDevices
-from nearfit.node.offers import Offer
+from nearfit.node.offers import Item, Offer
 from nearfit.node.specs import new_cdi_name, whole_cdi_name
 
 log = logging.getLogger(__name__)
@@ -43,14 +43,15 @@ class Servicer:
         self.offer = Offer({})
         self.watchers = 0
         self.on_watcher_change: Callable[[bool], None] = lambda joined: None
+        self._listed: Mapping[str, Item] = {}
         self._listing = api.ListAndWatchResponse()
         self._changed = asyncio.Event()
 
     def publish(self, offer: Offer) -> None:
         """Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice."""
-        changed, self.offer = offer.items != self.offer.items, offer
-        if changed:
-            self._listing = listing(offer)
+        self.offer = offer
+        if offer.items != self._listed and not offer.contested:
+            self._listed, self._listing = offer.items, listing(offer)
             self._changed.set()
             self._changed = asyncio.Event()
 

@@ -36,9 +36,15 @@ def whole_cdi_name(uuid: str) -> str:
     return f"{_WHOLE_KIND}={uuid}"
 
 
+def no_toolkit_spec(gpus: Collection[Gpu]) -> str:
+    indexes = join_ids(gpu.index for gpu in gpus)
+    return f"No NVIDIA toolkit CDI spec covers GPU {indexes}. Run 'nvidia-ctk cdi generate' on the node."
+
+
 class Specs:
     def __init__(self, settings: Settings) -> None:
         self._dir = settings.cdi_dir
+        self._needs_toolkit = settings.toolkit_cdi == "required"
         self.others = cdi.OtherSpecs([*settings.toolkit_cdi_dirs, settings.cdi_dir])
 
     def _path(self, pod: PodUid) -> Path:
@@ -52,6 +58,10 @@ class Specs:
 
     def write(self, grant: PodGrant, claims: Claims, machine: Machine) -> None:
         """A container has a name for each resource. The first carries its edits; all must resolve."""
+        if not machine.lists(grant.loads):
+            if self._path(grant.pod).exists():
+                return
+            raise NearfitError("waiting for NVML to report the pod's GPUs. Check that the driver is loaded.")
         slices = {held.container: held for held in grant.slices}
         devices, versions = [], []
         for container, claim in sorted(claims.items()):
@@ -69,8 +79,10 @@ class Specs:
                 raise NearfitError(
                     f"the pod was placed without container {quote(container)}. Delete the pod."
                 )
-            gpus = [machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0) for uuid in (held.gpus if held else ())]
+            gpus = [machine.gpu[uuid] for uuid in (held.gpus if held else ())]
             version, borrowed = self.others.toolkit_edits(gpus)
+            if gpus and not borrowed and self._needs_toolkit:
+                raise NearfitError(f"waiting for the toolkit. {no_toolkit_spec(gpus)}")
             versions.append(version)
             numa = _numa_environment(grant, gpus, machine)
             devices.append(cdi.Device(names[0], cdi.merge(borrowed, _gpu_environment(held) | numa)))

@@ -61,6 +61,8 @@ class SimulatedHost:
     def add_pod(self, pod: str, name: str, memory_limit: int | None) -> None:
         _write(self.cgroup(pod) / "cpuset.mems", "\n")
         _write(self.cgroup(pod) / "memory.max", f"{memory_limit or 'max'}\n")
+        sandbox = hashlib.sha256(pod.encode()).hexdigest()
+        _write(self.cgroup(pod) / sandbox / "cgroup.procs", f"{next(self._pids)}\n")
         (self.root / f"log/pods/default_{name}_{pod}").mkdir(parents=True, exist_ok=True)
 
     def add_process(self, pod: str, name: str, container: str, env: Mapping[str, str]) -> int:

@@ -10,13 +10,14 @@ from itertools import combinations
 
 import msgspec
 
-from nearfit.host.gpus import Device
+from nearfit.host.gpus import Device, Reading
 from nearfit.host.nvml import queries
 from nearfit.host.nvml.messages import Message, NoDriver, Topology, Unreadable
 
 _SHORTEST_WINDOW = 1.0
 _LONGEST_RETRY = 5.0
 _WAIT_FOR_OTHERS = 2.0
+_FAILURES_FOR_FAULT = 3
 
 
 class _Probe:
@@ -77,8 +78,15 @@ class _Probe:
 
     def _sample(self, handle: queries.Handle, device: Device) -> None:
         """Until the GPU enters or leaves MIG mode."""
+        failures = 0
         while True:
-            self._send(queries.read(handle, device, max(self._interval, _SHORTEST_WINDOW)))
+            try:
+                self._send(queries.read(handle, device, max(self._interval, _SHORTEST_WINDOW)))
+                failures = 0
+            except queries.Error as error:
+                failures += 1
+                if queries.is_lost(error) or failures >= _FAILURES_FOR_FAULT:
+                    self._send(Reading(device.uuid, time.monotonic(), fault=f"NVML says: {error}"))
             time.sleep(self._interval)
             try:
                 if queries.in_mig_mode(handle) != device.mig:

@@ -111,13 +111,15 @@ def pcie_level(a: Handle, b: Handle) -> int | None:
         return None
 
 
+def is_lost(error: pynvml.NVMLError) -> bool:
+    return error.value in _LOST
+
+
 def read(handle: Handle, device: Device, window: float) -> Reading:
-    try:
-        memory = _optional(_memory, handle)
-        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        processes, complete = _processes(handle, window)
-    except Error as error:
-        return Reading(device.uuid, time.monotonic(), fault=f"NVML says: {error}")
+    """Raises if the GPU is lost, or if it gives neither its memory nor its utilization."""
+    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _optional(_memory, handle) if rates else _memory(handle)
+    processes, complete = _processes(handle, window)
     return Reading(
         device.uuid,
         time.monotonic(),

@@ -89,7 +89,7 @@ class NvmlGpus(GpuSource):
                     census, mapped = _updated(census, message), mapped or isinstance(message, Topology)
             ready = (census.complete and mapped) or now - counted > _CENSUS_PATIENCE
             if census.count is not None and ready and census is not shown:
-                self._publish(shown := census)
+                self._publish(_over(self.census, shown := census))
             indexes = range(1 if census.count is None else census.count)
             stuck = now - min((last_good.get(index, began) for index in indexes), default=now)
             # A process stuck in the driver may outlive SIGKILL. One such is enough.
@@ -101,6 +101,21 @@ class NvmlGpus(GpuSource):
         if not self._stopping.is_set():
             log.warning("the NVML probe ended; starting another")
             self.settled.set()
+
+
+def _over(old: Census, new: Census) -> Census:
+    """A GPU that the new probe has not reached yet is still as the old one described it."""
+    if old.count != new.count:
+        return new
+    known = {device.uuid for device in new.devices.values()}
+    pending = set(range(new.count or 0)) - new.devices.keys() - new.unreadable.keys()
+    return replace(
+        new,
+        devices={i: d for i, d in old.devices.items() if i in pending and d.uuid not in known}
+        | {**new.devices},
+        unreadable={i: why for i, why in old.unreadable.items() if i in pending} | {**new.unreadable},
+        pcie_levels={**old.pcie_levels, **new.pcie_levels},
+    )
 
 
 def _updated(census: Census, message: Device | Unreadable | Topology) -> Census:
