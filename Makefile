@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint stubs lab test-cluster test-numa test-wheel
+.PHONY: demo test lint stubs lab test-cluster test-numa test-wheel bench-exporter gpu-check screenshot
 
 demo: $(VENV)/.run
 	nearfit demo $(ARGS)
@@ -23,12 +23,22 @@ stubs: $(VENV)/.dev
 test-wheel: $(VENV)/.dev
 	hack/try-wheel
 
+bench-exporter: $(VENV)/.dev
+	python -m hack.bench.exporter $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	python -m hack.gpu_check.compare $(ARGS)
+
+screenshot: $(VENV)/.dev
+	python hack/screenshot.py docs/top.svg
+
 # The targets below need root on Debian; see hack/lab/README.md.
 lab:
 	hack/lab/install-tools
 
 test-cluster: $(VENV)/.dev lab
-	hack/lab/cluster pytest tests/cluster/test_slices.py tests/cluster/test_restarts.py $(ARGS)
+	hack/lab/cluster pytest tests/cluster/test_slices.py tests/cluster/test_restarts.py \
+	  tests/cluster/test_exporter.py tests/cluster/test_prometheus.py $(ARGS)
 	LAB_SHOW_NUMA=1 LAB_TOPOLOGY_POLICY=single-numa-node \
 	  hack/lab/cluster pytest tests/cluster/test_whole_gpus.py $(ARGS)
 

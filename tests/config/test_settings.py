@@ -118,6 +118,6 @@ def test_values_in_their_other_forms():
 
 def test_the_manual_lists_every_setting_with_its_default():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert dict(re.findall(r"^\| `--([a-z-]+)` \| `([^`]*)` \|", manual, re.MULTILINE)) == {
+    assert dict(re.findall(r"^\| `--([a-z-]+)` \| (?:`([^`]*)` )?\|", manual, re.MULTILINE)) == {
         key: option.default for key, option in OPTIONS.items()
     }

@@ -41,7 +41,7 @@ def probes():
 
 def processes(source):
     reading = eventually(lambda: source.readings.get(uuid(0)))
-    return {p.pid: (p.memory, p.busy_percent) for p in reading.processes}, reading.processes_complete
+    return {p.pid: (p.memory, p.busy) for p in reading.processes}, reading.processes_reliable
 
 
 def machine_of(source, tmp_path):
@@ -118,7 +118,7 @@ def test_a_gpu_that_fails_every_call_is_faulted_whatever_the_code(probe, standin
     source = probe(gpu(0), gpu(1))
     standin.also("lost gpu=0 code=999", "fail call=nvmlDeviceGetUtilizationRates gpu=1 code=999")
     eventually(lambda: uuid(0) in source.readings and "Unknown Error" in source.readings[uuid(0)].fault)
-    assert (source.readings[uuid(1)].fault, source.readings[uuid(1)].memory_used) == ("", 0)
+    assert (source.readings[uuid(1)].fault, source.readings[uuid(1)].values["memory_used_bytes"]) == ("", 0)
 
 
 def test_a_slow_new_probe_takes_no_gpu_off_the_list(probe, standin):

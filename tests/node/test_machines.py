@@ -1,5 +1,7 @@
 """Device lists and NUMA layouts that have broken similar plugins, against the real process."""
 
+import re
+
 import pytest
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.rigs import gpus_of
@@ -92,7 +94,7 @@ def test_a_gpu_with_unified_memory_is_offered_whole_and_has_no_memory_series(rig
 
     assert (counts(rig), topology(rig)) == ({WHOLE: 1, HOST: 128}, [[1]])
     eventually(lambda: rig.node.series("gpu_utilization_ratio", "gpu"))
-    assert "nearfit_gpu_memory" not in rig.node.get("/metrics")
+    assert not re.search(r"nearfit_gpu_memory_\w+_bytes", rig.node.get("/metrics"))
 
 
 def test_unified_memory_is_sliced_when_sized_and_is_not_sold_twice(rig):

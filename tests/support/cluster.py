@@ -24,11 +24,11 @@ def container(limits, name="main", script=None, **fields):
     return spec | ({"command": ["sh", "-c", script]} if script else {})
 
 
-def pod(name, *containers, annotations=None, **spec):
+def pod(name, *containers, annotations=None, labels=None, **spec):
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "annotations": annotations or {}},
+        "metadata": {"name": name, "annotations": annotations or {}, "labels": labels or {}},
         "spec": {
             "containers": list(containers),
             "terminationGracePeriodSeconds": 1,

@@ -22,8 +22,10 @@ def nearfit(*args, **options):
 
 
 class Node(NodeProcess):
-    def __init__(self, flags, log, env):
-        super().__init__({"metrics-address": "127.0.0.1:0", "sample-interval": "100ms"} | flags, log, env)
+    def __init__(self, flags, log, env, command="node"):
+        super().__init__(
+            {"metrics-address": "127.0.0.1:0", "sample-interval": "100ms"} | flags, log, env, command
+        )
         self.state = flags.get("state-dir", "/var/lib/nearfit")
 
     def status(self):
@@ -38,7 +40,7 @@ class Node(NodeProcess):
     def series(self, name, *keys):
         """Values by the given labels, which must tell the series apart."""
         families = text_string_to_metric_families(self.get("/metrics"))
-        samples = [s for family in families for s in family.samples if s.name == f"nearfit_{name}"]
+        samples = [s for family in families for s in family.samples if s.name in (f"nearfit_{name}", name)]
         labels = [tuple(s.labels[key] for key in keys) for s in samples]
         assert len(set(labels)) == len(samples)
         return {k[0] if len(keys) == 1 else k: s.value for k, s in zip(labels, samples, strict=True)}

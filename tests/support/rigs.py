@@ -1,5 +1,6 @@
 """Two ways to run the node on a simulated host: as a process, and in this one under a set clock."""
 
+import uuid as uuids
 from types import SimpleNamespace
 
 from tests.support.node import GIB, WHOLE, Node
@@ -14,6 +15,7 @@ from nearfit.host.gpus import Census, Device, GpuSource, Reading
 from nearfit.host.inventory import Inventory
 from nearfit.node.keeper import Keeper
 from nearfit.node.ledger import Ledger
+from nearfit.node.limits import Limits
 from nearfit.node.servicers import listing
 from nearfit.node.specs import new_cdi_name
 
@@ -72,6 +74,20 @@ class Rig(_Simulated):
         self.wait_until_served()
         return self.node
 
+    def start_exporter(self, env=None, **flags):
+        self._prepare(flags)
+        flags = {key: value for key, value in self.flags.items() if "cdi" not in key}
+        self.node = Node(flags, self.host.root / "exporter.log", self.standin.env | (env or {}), "exporter")
+        self.nodes.append(self.node)
+        self.node.url()
+        return self.node
+
+    def outsider(self, name, *containers):
+        """A pod of some other plugin's, or of none. Returns its UID and its containers' PIDs."""
+        uid = str(uuids.uuid4())
+        self.host.add_pod(uid, name, None)
+        return uid, *(self.host.add_process(uid, name, container, {}) for container in containers or ["main"])
+
     def wait_until_served(self):
         eventually(
             lambda: self.node.is_ready() and all(map(self.kubelet.is_served, list(self.kubelet.plugins)))
@@ -110,7 +126,9 @@ class Desk(_Simulated):
         settings = load_settings(self.flags, {})
         self.ledger = Ledger(settings.state_dir)
         inventory = Inventory(settings, self.source, lambda: self.now)
-        self.keeper = Keeper(settings, self.ledger, inventory, api, lambda: self.now)
+        self.keeper = Keeper(
+            settings, self.ledger, inventory, api, Limits(settings, self.source), lambda: self.now
+        )
         self.tick(0)
 
     def stop(self):

@@ -28,6 +28,7 @@ class StandIn:
         self.path = path
         self.env = {"LD_LIBRARY_PATH": str(library_dir), "NVML_STANDIN_FILE": str(path)}
         self.base = []
+        self.driver = "580.65.06"
 
     def describe(self, *lines):
         self.base = list(lines)
@@ -36,5 +37,5 @@ class StandIn:
     def also(self, *lines):
         """The machine as described, with these lines in place of the last ones added."""
         draft = self.path.with_suffix(".draft")
-        draft.write_text("\n".join(["driver version=580.65.06", *self.base, *lines]) + "\n")
+        draft.write_text("\n".join([f"driver version={self.driver}", *self.base, *lines]) + "\n")
         draft.replace(self.path)

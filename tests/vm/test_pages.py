@@ -27,6 +27,8 @@ def anonymous_pages(pid):
 
 def test_each_containers_pages_are_on_its_gpus_node(cluster):
     assert Path("/sys/fs/cgroup/cgroup.controllers").exists()
+    cluster.standin.driver = "615.10"
+    cluster.standin.env["NVML_STANDIN_LOG"] = str(calls := cluster.directory / "calls.log")
     cluster.standin.describe(gpu(0, numa=1), gpu(1, numa=0))
     cluster.start_node(reserved_memory="512Mi", sample_interval="5s")
     cluster.wait_for_allocatable({MEMORY: 158, HOST: 4})
@@ -46,9 +48,18 @@ def test_each_containers_pages_are_on_its_gpus_node(cluster):
         used[node] += 1
     assert used == {0: 2, 1: 2}
 
+    def exported_pages():
+        pages = cluster.node.series("pod_numa_memory_used_bytes", "pod", "numa")
+        pins = cluster.node.series("pod_numa_memory_assigned_bytes", "pod", "numa")
+        return len(pins) == 4 and {key for key, size in pages.items() if size > 16e6} == set(pins)
+
+    eventually(exported_pages)
+    eventually(lambda: [g["limits"]["memory"] for g in cluster.node.status()["grants"]] == ["driver"] * 4)
+
     pid = processes["job-0", "main"]
     pinned = mems_allowed(pid)
     own = Path(f"/proc/{pid}/cgroup").read_text().strip().removeprefix("0::/")
+    assert f" {30 << 30} {30 << 30} /sys/fs/cgroup/{own}\n" in calls.read_text()
     (Path("/sys/fs/cgroup", own).parent / "cpuset.mems").write_text("0-1")
     eventually(lambda: "again" in cluster.node.log.read_text())
     assert mems_allowed(pid) == pinned

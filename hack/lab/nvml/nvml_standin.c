@@ -529,6 +529,7 @@ int nvmlDeviceGetFieldValues(Handle *h, int count, Field *fields) {
         *f = (Field){f->id, f->scope, micros(CLOCK_REALTIME), 0, 1 /* unsigned int */, OK, 0};
         if (f->id == 91) f->value = g->links;
         else if (f->id == 147) f->value = links_to(g, SWITCH);
+        else if (f->id == 82) f->value = g->temp + 5;
         else if (f->id == 83) f->type = 3 /* unsigned long long */, f->value = energy(i);
         else f->status = NOT_SUPPORTED;
     }
@@ -619,3 +620,66 @@ int nvmlEventSetWait_v2(EventSet *set, Event *out, u32 timeout_ms) {
     }
 }
 ALIAS(nvmlEventSetWait, nvmlEventSetWait_v2)
+
+/* ---- Per-cgroup memory limits, from driver 615: stored and read back, not enforced ---- */
+
+typedef struct { const char *cgroup; u64 soft, hard, used; } Limits; /* the setter's has no `used` */
+typedef struct Cap { struct Cap *next; int gpu; u64 soft, hard; char cgroup[]; } Cap;
+static Cap *caps;
+
+static Cap *find_cap(int gpu, const char *cgroup) {
+    Cap *c = caps;
+    while (c && (c->gpu != gpu || strcmp(c->cgroup, cgroup))) c = c->next;
+    return c;
+}
+static int takes_limits(const Gpu *g, const Limits *l) {
+    struct stat st;
+    if (atoi(node->driver) < 615 || g->mig) return NOT_SUPPORTED;
+    return l && l->cgroup && !stat(l->cgroup, &st) ? OK : INVALID_ARGUMENT;
+}
+int nvmlDeviceSetMemoryLimits_v1(Handle *h, Limits *l) {
+    DEVICE; TRY(takes_limits(g, l));
+    NEED(l->soft <= l->hard && (l->hard <= g->total || l->hard == NOT_AVAILABLE));
+    Cap *c = find_cap(i, l->cgroup);
+    if (!c) {
+        if (!(c = calloc(1, sizeof *c + strlen(l->cgroup) + 1))) return NO_MEMORY;
+        strcpy(c->cgroup, l->cgroup), c->gpu = i, c->next = caps, caps = c;
+    }
+    c->soft = l->soft, c->hard = l->hard;
+    if (call_log) fprintf(call_log, "limit %d %llu %llu %s\n", i, c->soft, c->hard, c->cgroup);
+    return OK;
+}
+int nvmlDeviceGetMemoryLimits_v1(Handle *h, Limits *l) {
+    DEVICE; TRY(takes_limits(g, l));
+    const Cap *c = find_cap(i, l->cgroup);
+    if (!c || c->hard == NOT_AVAILABLE) return NOT_FOUND;
+    l->soft = c->soft, l->hard = c->hard, l->used = 0;
+    return OK;
+}
+
+/* ---- Profiling counters, from compute capability 9, and vGPU licences ---- */
+
+typedef struct { u32 version, supported; } GpmSupport;
+typedef struct { u32 id, status; double value; const char *names[3]; } GpmMetric;
+typedef struct { u32 version, count; int *first, *second; GpmMetric metrics[]; } GpmRequest;
+
+int nvmlGpmQueryDeviceSupport(Handle *h, GpmSupport *out) { DEVICE; NEED(out); out->supported = g->cc_major >= 9; return OK; }
+int nvmlGpmSampleAlloc(int **out) { ENTER(-1); NEED(out); return (*out = calloc(1, sizeof **out)) ? OK : NO_MEMORY; }
+int nvmlGpmSampleFree(int *sample) { ENTER(-1); NEED(sample); free(sample); return OK; }
+int nvmlGpmSampleGet(Handle *h, int *sample) {
+    DEVICE; NEED(sample); TRY(g->cc_major >= 9 ? OK : NOT_SUPPORTED);
+    *sample = i + 1;
+    return OK;
+}
+/* The engine and memory follow the GPU's load, tensor cores half of it, and PCIe 1 and 2 MiB/s a percent. */
+int nvmlGpmMetricsGet(GpmRequest *r) {
+    ENTER(-1); NEED(r && r->first && r->second && *r->first && *r->first == *r->second);
+    TRY(status_of(*r->first - 1));
+    Proc load = load_of(*r->first - 1);
+    for (GpmMetric *m = r->metrics; m < r->metrics + r->count; m++) {
+        m->value = m->id == 1 || m->id == 20 ? load.sm : m->id == 5 ? load.sm / 2. : m->id == 10 ? load.mem : m->id == 21 ? 2. * load.sm : -1;
+        m->status = m->value < 0 ? NOT_SUPPORTED : OK;
+    }
+    return OK;
+}
+int nvmlDeviceGetGridLicensableFeatures_v4(Handle *h, u32 *out) { DEVICE; NEED(out); out[0] = out[1] = 0; return OK; }

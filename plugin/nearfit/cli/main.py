@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from nearfit import __version__
-from nearfit.config.settings import OPTIONS, Settings, load_settings
+from nearfit.config.settings import OPTIONS, SWITCH, Settings, load_settings
 from nearfit.core.errors import NearfitError
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -20,8 +20,11 @@ def _takes(*keys: str, **defaults: str) -> Callable[[_Command], _Command]:
     def add(command: _Command) -> _Command:
         for key in reversed(keys):
             option = OPTIONS[key]
-            text = f"{option.help}  [default: {defaults.get(key.replace('-', '_'), option.default)}]"
-            command = click.option(f"--{key}", metavar=option.metavar, help=text)(command)
+            default = defaults.get(key.replace("-", "_"), option.default)
+            text = f"{option.help}  [default: {default}]" if default else option.help
+            # A switch may be given with no value.
+            bare = {"is_flag": False, "flag_value": "true"} if option.metavar == SWITCH else {}
+            command = click.option(f"--{key}", metavar=option.metavar, help=text, **bare)(command)  # type: ignore[arg-type]
         return click.option("--config", metavar="FILE", help="A YAML file with these flags as keys.")(command)
 
     return add
@@ -45,10 +48,47 @@ def nearfit() -> None:
 @_takes(*OPTIONS)
 def node(**flags: str | None) -> None:
     """Run the node plugin, with the exporter in it."""
+    from nearfit.cli import service
+
     settings = _settings(flags)
+    service.become_service(settings)
+    # First, so that the probe loads NVML in its own process while this one loads gRPC.
+    source, usage = service.sample_gpus(settings)
     from nearfit.cli.node import run_node
 
-    run_node(settings)
+    run_node(settings, source, usage)
+
+
+_SAMPLING = (
+    *("gpu-backend", "simulated-gpus", "sample-interval", "state-dir", "kubelet-dir"),
+    *("sys-root", "proc-root", "cgroup-root", "log-root"),
+)
+
+
+@nearfit.command()
+@_takes("metrics-address", "dcgm-names", "pod-labels", "api-server", "log-level", *_SAMPLING)
+def exporter(**flags: str | None) -> None:
+    """Run the exporter alone and read-only, beside any other GPU plugin."""
+    from nearfit.cli import service
+
+    settings = _settings(flags)
+    service.become_service(settings)
+    source, usage = service.sample_gpus(settings)
+    from nearfit.cli.exporter import run_exporter
+
+    run_exporter(settings, source, usage)
+
+
+@nearfit.command()
+@click.option("--once", is_flag=True, help="Print one picture and exit.")
+@click.option("--gpu", type=int, metavar="INDEX", help="Show one GPU, with more of its processes.")
+@_takes(*_SAMPLING)
+def top(once: bool, gpu: int | None, **flags: str | None) -> None:
+    """Show who booked and who uses each GPU, live."""
+    settings = _settings(flags)
+    from nearfit.cli.top import show_top
+
+    show_top(settings, once=once, gpu=gpu)
 
 
 @nearfit.command()

@@ -3,87 +3,93 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
-import sys
 import threading
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import msgspec
 
 from nearfit import __version__
+from nearfit.cli import service
 from nearfit.config.settings import Settings
 from nearfit.core.errors import NearfitError
+from nearfit.core.limits import InForce, weakest
+from nearfit.exporter.frame import Frame
+from nearfit.exporter.monitor import Monitor
+from nearfit.exporter.overruns import Overruns
+from nearfit.exporter.routes import metrics_route, top_route
+from nearfit.exporter.server import NODE_SOCKET, Page, probe, serve_port, serve_socket
 from nearfit.exporter.usage import Usage
+from nearfit.exporter.views import LedgerView
 from nearfit.host.gpus import GpuSource
 from nearfit.host.inventory import Inventory
-from nearfit.host.nvml.source import NvmlGpus
 from nearfit.host.pod_logs import read_names
-from nearfit.host.simulated import SimulatedGpus
-from nearfit.host.sysfs import read_numa_nodes
 from nearfit.kube.pods import NodePods
+from nearfit.node.keeper import Keeper
 from nearfit.node.ledger import Busy, Ledger
-
-if TYPE_CHECKING:
-    from nearfit.node.plugin import Plugin
-    from nearfit.node.problems import Problems
+from nearfit.node.limits import Limits
+from nearfit.node.plugin import Plugin
+from nearfit.node.report import report
+from nearfit.node.sockets import check_directory
 
 log = logging.getLogger(__name__)
 
-_WAIT_FOR_GPUS = 4.0
 
-
-def run_node(settings: Settings) -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("nearfit").setLevel(settings.log_level.upper())
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: _leave())
-    # The kubelet's calls must not queue behind a busy thread for Python's default of 5 ms a turn.
-    sys.setswitchinterval(0.001)
-    api = NodePods.find(os.environ) if settings.api_server == "auto" else None
-    source = _gpu_source(settings)
+def run_node(settings: Settings, source: GpuSource, usage: Usage) -> NoReturn:
+    api = _api(settings)
     inventory = Inventory(settings, source)
-    usage = Usage(settings.proc_root, settings.sample_interval)
-    source.on_reading = usage.observe
-    source.start()
-
-    # These load gRPC, while the probe loads NVML in its own process.
-    from nearfit.node.keeper import Keeper
-    from nearfit.node.plugin import Plugin
-    from nearfit.node.sockets import check_directory
-
     check_directory(settings.kubelet_dir / "device-plugins")
     ledger = _open_ledger(settings)
-    source.settled.wait(_WAIT_FOR_GPUS)
+    source.settled.wait(service.WAIT_FOR_GPUS)
     # With grants to look after, a GPU that has fallen off the bus must not stop the plugin.
     if (fault := inventory.unmatched_selection()) and not (ledger.books.pods or ledger.books.whole):
         raise NearfitError(fault)
-    keeper = Keeper(settings, ledger, inventory, api)
+    limits = Limits(settings, source)
+    keeper = Keeper(settings, ledger, inventory, api, limits)
     plugin = Plugin(settings, keeper)
-    _serve_http(settings, ledger, keeper.problems, plugin, source, usage)
+
+    def warnings() -> list[str]:
+        return [*keeper.problems.current(), *plugin.not_ready()]
+
+    def status() -> Page:
+        found = report(ledger.books, read_names(settings.log_root), warnings(), _in_force(monitor.frame()))
+        return Page(msgspec.json.encode(found), "application/json")
+
+    monitor = Monitor(
+        settings, source, usage, LedgerView(lambda: ledger.books, limits.in_force, warnings), api
+    )
+    overruns = Overruns(settings, monitor.frame, api, usage.fresh_for)
+    routes = {
+        "/metrics": metrics_route(settings, monitor.frame, lambda: overruns.evictions),
+        "/healthz": probe(lambda: [*plugin.not_alive(), *monitor.not_alive()]),
+        "/readyz": probe(plugin.not_ready),
+    }
+    address = serve_port(settings.metrics_address, routes)
+    with keeper.problems.noting("status socket"):
+        private = {"/status": status, "/top": top_route(monitor.frame, settings.proc_root)}
+        serve_socket(settings.state_dir / NODE_SOCKET, private)
+    log.info(
+        "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
+    )
+    monitor.start()
+    overruns.start()
     if api:
         api.start(threading.Event())
     else:
         log.info("no API server is in use, so pods' annotations are not read")
     asyncio.run(_run_until_signalled(plugin))
     source.stop()
-    _leave()
+    service.leave()
 
 
-def _leave() -> NoReturn:
-    """Waits for no thread: one may be stuck on a disk, and every write is safe to cut short."""
-    logging.shutdown()
-    os._exit(0)
-
-
-def _gpu_source(settings: Settings) -> GpuSource:
-    if settings.gpu_backend == "nvml":
-        return NvmlGpus(settings.sample_interval)
-    if settings.gpu_backend == "simulated":
-        nodes = [node.id for node in read_numa_nodes(settings.sys_root) if node.cpus]
-        return SimulatedGpus(settings.sample_interval, settings.simulated_gpus, nodes, settings.proc_root)
-    return GpuSource(settings.sample_interval)
+def _api(settings: Settings) -> NodePods | None:
+    api = service.find_api(settings)
+    if settings.evict_overruns and api is None:
+        raise NearfitError("--evict-overruns needs the API server. Set KUBECONFIG, or use a service account.")
+    if settings.mps_shm_dir and not settings.mps_pipe_dir:
+        raise NearfitError("--mps-shm-dir has no effect alone. Set --mps-pipe-dir too.")
+    return api
 
 
 def _open_ledger(settings: Settings) -> Ledger:
@@ -98,46 +104,15 @@ def _open_ledger(settings: Settings) -> Ledger:
             return Ledger(settings.state_dir)
 
 
-def _serve_http(
-    settings: Settings,
-    ledger: Ledger,
-    problems: "Problems",
-    plugin: "Plugin",
-    source: GpuSource,
-    usage: Usage,
-) -> None:
-    from prometheus_client import CollectorRegistry, generate_latest
-
-    from nearfit.exporter.metrics import Collector
-    from nearfit.exporter.server import Page, probe, serve_port, serve_socket
-    from nearfit.node.report import report
-
-    def warnings() -> list[str]:
-        return [*problems.current(), *plugin.not_ready()]
-
-    def status() -> Page:
-        found = report(ledger.books, read_names(settings.log_root), warnings(), live=True)
-        return Page(msgspec.json.encode(found), "application/json")
-
-    registry = CollectorRegistry()
-    registry.register(Collector(lambda: ledger.books, warnings, source, usage, settings.log_root))
-    routes = {
-        "/metrics": lambda: Page(generate_latest(registry), "text/plain; version=0.0.4; charset=utf-8"),
-        "/healthz": probe(plugin.not_alive),
-        "/readyz": probe(plugin.not_ready),
-    }
-    address = serve_port(settings.metrics_address, routes)
-    with problems.noting("status socket"):
-        serve_socket(settings.state_dir, {"/status": status})
-    log.info(
-        "nearfit %s has %d GPUs, and serves metrics on %s",
-        __version__,
-        len(ledger.books.machine.gpus),
-        address,
-    )
+def _in_force(frame: Frame) -> dict[tuple[str, str], InForce]:
+    found: dict[tuple[str, str], list[InForce]] = {}
+    for row in (row for gpu in frame.gpus for row in gpu.rows):
+        if row.limits:
+            found.setdefault((row.who.pod_uid, row.who.container), []).append(row.limits)
+    return {key: weakest(limits) for key, limits in found.items()}
 
 
-async def _run_until_signalled(plugin: "Plugin") -> None:
+async def _run_until_signalled(plugin: Plugin) -> None:
     task = asyncio.create_task(plugin.run())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)

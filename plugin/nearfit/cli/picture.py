@@ -1,5 +1,6 @@
 """A node's books for the terminal, within 80 columns."""
 
+import math
 import sys
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from nearfit.core.limits import InForce, Limit
 from nearfit.core.units import in_gib
 from nearfit.node.report import GpuRow, PodRow, Report
 
@@ -21,7 +23,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def draw(report: Report, console: Console) -> None:
-    blocks = "#." if console.options.ascii_only else "█░"
+    blocks = blocks_for(console)
     tables = [_gpus(report, blocks), _numa(report, blocks), _grants(report)]
     for table in tables:
         if table.row_count:
@@ -44,10 +46,14 @@ def _table(*headers: str) -> Table:
     return table
 
 
-def _bar(part: int, whole: int, blocks: str) -> Text:
-    """Never empty while something is booked, nor full while something is free."""
-    filled = _BAR if part and part >= whole else min(_BAR - 1, -(-part * _BAR // max(1, whole)))
-    return Text.assemble((blocks[0] * filled, "cyan"), (blocks[1] * (_BAR - filled), "dim"))
+def blocks_for(console: Console) -> str:
+    return "#." if console.options.ascii_only else "█░"
+
+
+def bar(part: float, whole: float, blocks: str, width: int = _BAR, colour: str = "cyan") -> Text:
+    """Never empty while there is something in it, nor full while there is room."""
+    filled = 0 if not part else width if part >= whole else min(width - 1, math.ceil(part * width / whole))
+    return Text.assemble((blocks[0] * filled, colour), (blocks[1] * (width - filled), "dim"))
 
 
 def _state(gpu: GpuRow) -> Text:
@@ -63,7 +69,7 @@ def _gpus(report: Report, blocks: str) -> Table:
             str(gpu.index),
             plain(gpu.name.removeprefix("NVIDIA ")[:15]),
             "?" if gpu.numa is None else str(gpu.numa),
-            _bar(gpu.assigned_bytes, gpu.allocatable_bytes, blocks),
+            bar(gpu.assigned_bytes, gpu.allocatable_bytes, blocks),
             f"{in_gib(gpu.assigned_bytes)}/{in_gib(gpu.allocatable_bytes)}" if gpu.allocatable_bytes else "-",
             f"{gpu.assigned_percent}%",
             _state(gpu),
@@ -77,7 +83,7 @@ def _numa(report: Report, blocks: str) -> Table:
         if node.allocatable_bytes or node.assigned_bytes:
             table.add_row(
                 str(node.id),
-                _bar(node.assigned_bytes, node.allocatable_bytes, blocks),
+                bar(node.assigned_bytes, node.allocatable_bytes, blocks),
                 f"{in_gib(node.assigned_bytes)}/{in_gib(node.allocatable_bytes)}",
                 str(sum(node.id in pin.numa for pin in report.pins)),
             )
@@ -88,13 +94,19 @@ def _name(row: PodRow) -> str:
     return f"{row.namespace}/{row.pod}" if row.pod else row.pod_uid
 
 
+def _limits(limits: InForce | None) -> str:
+    if limits is None:
+        return "?"
+    return "+".join(dict.fromkeys([limits.memory, *({limits.compute} - {Limit.NONE})]))
+
+
 def _grants(report: Report) -> Table:
     index = {gpu.uuid: str(gpu.index) for gpu in report.gpus}
     pins = {
         pin.pod_uid: ", ".join(f"{in_gib(size)} on {node}" for node, size in pin.numa.items())
         for pin in report.pins
     }
-    table = _table("Pod", "Container", "GPUs", ">GiB each", ">Compute", "Host GiB on NUMA")
+    table = _table("Pod", "Container", "GPUs", ">GiB each", ">Compute", "Limit", "Host GiB")
     for grant in sorted(report.grants, key=_name):
         share = grant.gpus[0]
         table.add_row(
@@ -103,11 +115,12 @@ def _grants(report: Report) -> Table:
             plain(",".join(index.get(held.uuid, held.uuid) for held in grant.gpus)),
             "whole" if grant.whole else in_gib(share.memory_bytes),
             f"{share.percent}%" if share.percent else "-",
+            _limits(grant.limits),
             pins.pop(grant.pod_uid, ""),
         )
     for pin in sorted(report.pins, key=_name):
         if pin.pod_uid in pins:
-            table.add_row(plain(_name(pin)), "", "-", "-", "-", pins[pin.pod_uid])
+            table.add_row(plain(_name(pin)), "", "-", "-", "-", "", pins[pin.pod_uid])
     return table
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from nearfit.config.settings import Settings
 from nearfit.core.errors import NearfitError
-from nearfit.exporter.server import ask_socket
+from nearfit.exporter.server import NODE_SOCKET, ask_socket
 from nearfit.host.pod_logs import read_names
 from nearfit.node.checkpoint import Damaged
 from nearfit.node.ledger import read_books
@@ -16,7 +16,7 @@ from nearfit.node.report import Report, report
 
 def fetch_report(state_dir: Path, log_root: Path) -> Report:
     try:
-        return msgspec.json.decode(ask_socket(state_dir, "/status"), type=Report)
+        return msgspec.json.decode(ask_socket(state_dir / NODE_SOCKET, "/status"), type=Report)
     except (FileNotFoundError, ConnectionRefusedError):
         cause = "is not running"
     except (OSError, msgspec.DecodeError) as error:
@@ -30,7 +30,7 @@ def fetch_report(state_dir: Path, log_root: Path) -> Report:
             f"no node keeps its state in {state_dir}. Start 'nearfit node', or set --state-dir."
         )
     warning = f"The plugin {cause}. This is its last checkpoint."
-    return report(books, read_names(log_root), [warning, *books.overbookings()], live=False)
+    return report(books, read_names(log_root), [warning, *books.overbookings()], None)
 
 
 def show_status(settings: Settings, *, as_json: bool) -> None:

@@ -9,6 +9,8 @@ from nearfit.config import values
 from nearfit.config.values import Address, GpuSelection, Reserve
 from nearfit.core.errors import NearfitError, closest, quote
 
+SWITCH = "[true|false]"
+
 
 class Option(NamedTuple):
     default: str
@@ -23,6 +25,10 @@ def _directory(default: str, help: str) -> Option:
 
 def _one_of(*words: str, help: str) -> Option:
     return Option(words[0], "|".join(words), values.choice(*words), help)
+
+
+def _switch(default: str, help: str) -> Option:
+    return Option(default, SWITCH, values.switch, help)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +83,27 @@ class Settings:
             "5m", "TIME", values.duration(0, 86400), "How long grants wait for their pods after a reboot."
         ),
     ]
+    driver_limits: Annotated[bool, _switch("true", "Cap each slice's memory in the driver, where it can.")]
+    overrun_grace: Annotated[
+        float,
+        Option("30s", "TIME", values.duration(0, 86400), "How long a container may be over its GPU memory."),
+    ]
+    evict_overruns: Annotated[bool, _switch("false", "Evict a pod that is over its GPU memory for longer.")]
+    mps_pipe_dir: Annotated[
+        Path | None,
+        Option(
+            "none", "DIR", values.optional_path, "A running MPS daemon's pipes, to limit slices through it."
+        ),
+    ]
+    mps_shm_dir: Annotated[
+        Path | None,
+        Option("none", "DIR", values.optional_path, "That daemon's shared memory, mounted on /dev/shm."),
+    ]
+    pod_labels: Annotated[
+        Mapping[str, str],
+        Option("", "KEYS", values.label_keys, "Pod labels to export on nearfit_pod_info."),
+    ]
+    dcgm_names: Annotated[bool, _switch("false", "Also export dcgm-exporter's DCGM_FI_* series.")]
     sample_interval: Annotated[
         float, Option("1s", "TIME", values.duration(0.01, 3600), "How often each GPU is read.")
     ]

@@ -23,6 +23,7 @@ _BYTES = {"": 1, "K": 1000} | {
 }
 _LARGEST_QUANTITY = 1 << 60
 _MOST_SIMULATED_GPUS = 64
+_MOST_LABELS = 32
 
 
 def _items(text: str) -> list[str]:
@@ -78,6 +79,34 @@ def choice(*known: str) -> Callable[[str], str]:
 
 def choices(*known: str) -> Callable[[str], frozenset[str]]:
     return lambda text: frozenset(map(choice(*known), _items(text) or [""]))
+
+
+def switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise NearfitError(f"{quote(text)} is unknown. Write true or false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def label_keys(text: str) -> Mapping[str, str]:
+    """Pod label keys, each with the name of the metric label that carries it."""
+    found: dict[str, str] = {}
+    for key in dict.fromkeys(_items(text)):
+        if not re.fullmatch(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][A-Za-z0-9._-]{0,62}", key):
+            raise NearfitError(
+                f"{quote(key)} is not a label's key. Write keys such as team,example.com/owner."
+            )
+        name = "label_" + re.sub("[^a-z0-9]", "_", re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", key).lower())
+        if name in found.values():
+            raise NearfitError(f"{quote(key)} and another key would both be exported as {name}. Keep one.")
+        found[key] = name
+        if len(found) > _MOST_LABELS:
+            raise NearfitError(f"it lists over {_MOST_LABELS} keys. Keep those that you group by.")
+    return found
+
+
+def optional_path(text: str) -> Path | None:
+    return None if text == "none" else path(text)
 
 
 def path(text: str) -> Path:

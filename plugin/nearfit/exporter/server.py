@@ -1,6 +1,7 @@
 """Read-only HTTP: metrics and probes on a port, and the status on a socket in the state directory."""
 
 import contextlib
+import gzip
 import http.client
 import logging
 import os
@@ -19,9 +20,11 @@ from nearfit.core.errors import NearfitError
 
 log = logging.getLogger(__name__)
 
-_SOCKET = "status.sock"
+NODE_SOCKET = "status.sock"
+EXPORTER_SOCKET = "exporter.sock"
 _TIMEOUT = 10
 _MOST_CLIENTS = 32
+_WORTH_COMPRESSING = 4096
 
 
 class Page(NamedTuple):
@@ -83,10 +86,14 @@ class _Handler(BaseHTTPRequestHandler):
         page = route() if route else Page(f"Try {', '.join(routes)}\n".encode(), status=HTTPStatus.NOT_FOUND)
         self.send_response(page.status)
         self.send_header("Content-Type", page.content_type)
-        self.send_header("Content-Length", str(len(page.body)))
+        body = page.body
+        if len(body) > _WORTH_COMPRESSING and "gzip" in self.headers.get("Accept-Encoding", ""):
+            body = gzip.compress(body, compresslevel=1)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(page.body)
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -107,23 +114,23 @@ def serve_port(address: Address, routes: Routes) -> Address:
 
 
 @contextlib.contextmanager
-def _socket_path(state_dir: Path) -> Iterator[str]:
+def _socket_path(file: Path) -> Iterator[str]:
     """A path that fits a socket's address however long the directory's is."""
-    directory = os.open(state_dir, os.O_PATH)
+    directory = os.open(file.parent, os.O_PATH)
     try:
-        yield f"/proc/self/fd/{directory}/{_SOCKET}"
+        yield f"/proc/self/fd/{directory}/{file.name}"
     finally:
         os.close(directory)
 
 
-def serve_socket(state_dir: Path, routes: Routes) -> None:
-    (state_dir / _SOCKET).unlink(missing_ok=True)
-    with _socket_path(state_dir) as path:
+def serve_socket(file: Path, routes: Routes) -> None:
+    file.unlink(missing_ok=True)
+    with _socket_path(file) as path:
         _Server(socket.AF_UNIX, path, routes)
 
 
-def ask_socket(state_dir: Path, route: str) -> bytes:
-    with socket.socket(socket.AF_UNIX) as connection, _socket_path(state_dir) as path:
+def ask_socket(file: Path, route: str) -> bytes:
+    with socket.socket(socket.AF_UNIX) as connection, _socket_path(file) as path:
         connection.settimeout(3)
         connection.connect(path)
         connection.sendall(f"GET {route} HTTP/1.0\r\n\r\n".encode())

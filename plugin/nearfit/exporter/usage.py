@@ -5,44 +5,88 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nearfit.core.units import GpuUuid
-from nearfit.host.cgroup_names import Owner
+from nearfit.host import procfs
+from nearfit.host.cgroup_names import Owner, owner_of
 from nearfit.host.gpus import Process, Reading
-from nearfit.host.procfs import process_owner
+
+_MPS_SERVER = b"nvidia-cuda-mps"
 
 
 @dataclass(frozen=True, slots=True)
 class GpuUse:
     reading: Reading
     by_owner: Mapping[Owner, list[Process]]
-    unresolved: int
-    """Processes that procfs does not have: they just ended, or we lack the host's PID namespace."""
+    unresolved: list[Process]
+    """They have just ended, their PID has passed to another, or we lack the host's PID namespace."""
+    samples: int
+
+
+class _Resolver:
+    """For one GPU. It remembers only the last reading, so it holds no more than there are processes."""
+
+    def __init__(self, proc_root: Path) -> None:
+        self._root = str(proc_root)
+        self._owners: dict[bytes, Owner] = {}
+        self._known: dict[int, tuple[Owner, procfs.Birth | None]] = {}
+
+    def resolve(self, reading: Reading) -> tuple[dict[Owner, list[Process]], list[Process]]:
+        by_owner: dict[Owner, list[Process]] = {}
+        owners, known, unresolved = {}, {}, []
+        server_is_busy = False
+        for process in reading.processes or ():
+            text = procfs.read_file(self._root, process.pid, "cgroup")
+            if not text:
+                unresolved.append(process)
+                continue
+            if text not in owners:
+                owners[text] = self._owners.get(text) or owner_of(text.decode(errors="replace"))
+            owner, before = owners[text], self._known.get(process.pid)
+            if before and before[0] == owner:
+                born = before[1]
+            else:
+                born = procfs.birth(self._root, process.pid)
+                # The sample is of an earlier process that had this PID.
+                if (born and born.is_after(reading.taken)) or (before and _differ(before[1], born)):
+                    unresolved.append(process)
+                    continue
+            known[process.pid] = owner, born
+            server_is_busy |= bool(process.busy and born and born.command.startswith(_MPS_SERVER))
+            by_owner.setdefault(owner, []).append(process)
+        self._owners, self._known = owners, known
+        return (_without_false_idleness(by_owner) if server_is_busy else by_owner), unresolved
+
+
+def _differ(a: procfs.Birth | None, b: procfs.Birth | None) -> bool:
+    return a is not None and b is not None and a.ticks != b.ticks
+
+
+def _without_false_idleness(by_owner: dict[Owner, list[Process]]) -> dict[Owner, list[Process]]:
+    """The driver charges MPS clients' work to their server, so a client with none may not be idle."""
+    return {
+        owner: [replace(p, busy=None) if p.mps and not p.busy else p for p in processes]
+        for owner, processes in by_owner.items()
+    }
 
 
 class Usage:
-    """Resolves each reading as it arrives, before a PID in it can pass to another process."""
+    """Resolves each reading as it arrives, which leaves a PID little time to change hands."""
 
     def __init__(self, proc_root: Path, interval: float) -> None:
+        self.fresh_for = 2 * interval + 3
+        """After this many seconds, a reading must not pass for a current one."""
+        self.latest: Mapping[GpuUuid, GpuUse] = {}
         self._proc_root = proc_root
-        self._fresh_for = 2 * interval + 3
-        self._latest: Mapping[GpuUuid, GpuUse] = {}
+        self._resolvers: dict[GpuUuid, _Resolver] = {}
 
     def observe(self, reading: Reading) -> None:
-        by_owner: dict[Owner, list[Process]] = {}
-        unresolved = 0
-        for process in reading.processes or ():
-            owner = process_owner(self._proc_root, process.pid)
-            if owner is None:
-                unresolved += 1
-            else:
-                by_owner.setdefault(owner, []).append(process)
-        self._latest = {**self._latest, reading.uuid: GpuUse(reading, by_owner, unresolved)}
+        uuid = reading.uuid
+        if uuid not in self._resolvers:
+            self._resolvers[uuid] = _Resolver(self._proc_root)
+        samples = self.latest[uuid].samples + 1 if uuid in self.latest else 1
+        self.latest = {**self.latest, uuid: GpuUse(reading, *self._resolvers[uuid].resolve(reading), samples)}
 
-    def age(self, uuid: GpuUuid) -> float | None:
-        use = self._latest.get(uuid)
-        return time.monotonic() - use.reading.taken if use else None
-
-    def fresh(self, uuid: GpuUuid) -> GpuUse | None:
-        """None once the GPU has gone quiet: an old value must not pass for a current one."""
-        use = self._latest.get(uuid)
-        return use if use and time.monotonic() - use.reading.taken <= self._fresh_for else None
+    def is_current(self, use: GpuUse) -> bool:
+        return not use.reading.fault and time.monotonic() - use.reading.taken <= self.fresh_for

@@ -1,6 +1,7 @@
 """Pods' cgroups: finding them, and pinning their memory. Serves v1 and v2, systemd and cgroupfs."""
 
 import errno
+import mmap
 import os
 import re
 from collections.abc import Set
@@ -47,6 +48,16 @@ class PodCgroup:
     def memory_limit(self) -> int | None:
         text = _read(self._in("memory"), "memory.limit_in_bytes" if self.v1 else "memory.max")
         return int(text) if text and text.isdigit() and int(text) < _NO_LIMIT else None
+
+    def pages(self) -> dict[NumaId, int]:
+        """The bytes of anonymous and file pages on each node. Empty if the kernel does not say."""
+        # v1 counts pages, and v2 bytes.
+        rows, unit = (("hierarchical_total=",), mmap.PAGESIZE) if self.v1 else (("anon ", "file "), 1)
+        found: dict[NumaId, int] = {}
+        for line in (_read(self._in("memory"), "memory.numa_stat") or "").splitlines():
+            for node, count in re.findall(r" N([0-9]+)=([0-9]+)", line) if line.startswith(rows) else ():
+                found[NumaId(int(node))] = found.get(NumaId(int(node)), 0) + int(count) * unit
+        return found
 
     def pin(self, nodes: Set[NumaId]) -> bool:
         """Confines the pod's memory to these nodes, and reads that back. True if it had to write."""

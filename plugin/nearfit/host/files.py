@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
+from urllib.parse import quote
 
 from nearfit.core.errors import NearfitError
 from nearfit.core.units import MIB
@@ -54,6 +55,11 @@ def list_names(directory: Path | str) -> list[str]:
         return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def grpc_address(path: Path) -> str:
+    """For a Unix socket. gRPC reads it as a URI."""
+    return f"unix:{quote(os.fsencode(path))}"
 
 
 class ParsedFile(Generic[_Value]):

@@ -24,23 +24,42 @@ class Device(msgspec.Struct, frozen=True, tag=True):
     switch_links: int = 0
 
 
-class Process(msgspec.Struct, frozen=True, array_like=True):
+class Process(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Its shares are in percent."""
+
     pid: int
     memory: int | None
-    busy_percent: int | None
+    busy: int | None
+    encoder: int | None = 0
+    decoder: int | None = 0
+    mps: bool = False
 
 
 class Reading(msgspec.Struct, frozen=True, tag=True):
-    """None stands for a value that the driver did not give."""
-
     uuid: GpuUuid
     taken: float
     """By the monotonic clock, which all processes share."""
-    memory_used: int | None = None
-    busy_percent: int | None = None
+    values: dict[str, float] = {}
+    """In base units, by their metrics' names. One that the driver did not give is left out."""
     processes: tuple[Process, ...] | None = None
-    processes_complete: bool = True
+    failures: dict[str, str] = {}
+    """Why each query gave nothing, or less than it should: unsupported, error or impossible."""
+    caps: dict[str, int] = {}
+    """The memory caps that the driver was seen to hold, by cgroup."""
     fault: str = ""
+
+    @property
+    def processes_reliable(self) -> bool:
+        return self.processes is not None and "processes" not in self.failures
+
+
+class Xid(msgspec.Struct, frozen=True, tag=True):
+    uuid: GpuUuid
+    code: int
+
+
+Caps = Mapping[GpuUuid, Mapping[str, int]]
+"""Bytes, by GPU and cgroup."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +86,10 @@ class GpuSource:
         self.interval = interval
         self.census = Census()
         self.readings: Mapping[GpuUuid, Reading] = {}
+        self.xids: Mapping[Xid, int] = {}
+        """How often each was raised, the latest last."""
+        self.wanted_caps: Caps = {}
+        """A backend that can set these does, and its readings say which hold."""
         self.on_reading: Callable[[Reading], None] = lambda _: None
         self.settled = threading.Event()
         """Set once the first census is in, or has failed."""

@@ -22,26 +22,47 @@ class Names:
     """By container ID."""
 
 
-def read_names(log_root: Path) -> Names:
-    """Empty where the logs cannot be read: names are a nicety, and UIDs still identify everything."""
-    pods, containers = {}, {}
-    try:
-        directories, links = list_names(log_root / "pods"), list_names(log_root / "containers")
-    except OSError:
-        directories = links = []
-    for directory in directories:
-        if pod := _parse_pod(directory):
-            pods[pod[0]] = pod[1]
-    for link in links:
-        # POD_NAMESPACE_CONTAINER-ID.log points at .../NAMESPACE_POD_UID/CONTAINER/RESTART.log
+class NameBook:
+    """Reads each directory and link once, however often it is asked."""
+
+    def __init__(self, log_root: Path) -> None:
+        self._root = log_root
+        self._listing: tuple[list[str], list[str]] | None = None
+        self._links: dict[str, tuple[PodUid, PodName, str]] = {}
+        self._names = Names({}, {})
+
+    def read(self) -> Names:
+        """Empty where the logs cannot be read: UIDs and IDs still tell everything apart."""
         try:
-            *_, directory, container, _ = os.readlink(f"{log_root}/containers/{link}").split("/")
+            listing = list_names(self._root / "pods"), list_names(self._root / "containers")
+        except OSError:
+            listing = [], []
+        if listing != self._listing:
+            self._listing = directories, links = listing
+            self._links = {
+                link: found for link in links if (found := self._links.get(link) or self._follow(link))
+            }
+            pods = {uid: name for uid, name, _ in self._links.values()}
+            pods.update(filter(None, map(_parse_pod, directories)))
+            containers = {
+                link.removesuffix(".log").rpartition("-")[2]: (uid, container)
+                for link, (uid, _, container) in self._links.items()
+            }
+            self._names = Names(pods, containers)
+        return self._names
+
+    def _follow(self, link: str) -> tuple[PodUid, PodName, str] | None:
+        """POD_NAMESPACE_CONTAINER-ID.log points at .../NAMESPACE_POD_UID/CONTAINER/RESTART.log."""
+        try:
+            *_, directory, container, _ = os.readlink(f"{self._root}/containers/{link}").split("/")
         except (OSError, ValueError):
-            continue
-        if pod := _parse_pod(directory):
-            pods[pod[0]] = pod[1]
-            containers[link.removesuffix(".log").rpartition("-")[2]] = (pod[0], _text(container))
-    return Names(pods, containers)
+            return None
+        pod = _parse_pod(directory)
+        return (*pod, _text(container)) if pod else None
+
+
+def read_names(log_root: Path) -> Names:
+    return NameBook(log_root).read()
 
 
 def _parse_pod(directory: str) -> tuple[PodUid, PodName] | None:

@@ -1,8 +1,23 @@
-"""The boot's identity, and the owner of a process."""
+"""The boot's identity, and what procfs says of a process."""
 
+import os
+import time
 from pathlib import Path
+from typing import NamedTuple
 
-from nearfit.host.cgroup_names import Owner, owner_of
+_TICKS = os.sysconf("SC_CLK_TCK")
+_START_TIME_FIELD = 19
+_LONGEST_FILE = 1 << 16
+
+
+class Birth(NamedTuple):
+    command: bytes
+    ticks: int
+
+    def is_after(self, moment: float) -> bool:
+        """`moment` is by the monotonic clock, which stops in a suspend while this one does not."""
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.ticks / _TICKS
+        return 0 <= age < time.monotonic() - moment
 
 
 def boot_id(proc_root: Path) -> str:
@@ -13,10 +28,34 @@ def boot_id(proc_root: Path) -> str:
         return ""
 
 
-def process_owner(proc_root: Path, pid: int) -> Owner | None:
-    """None if the process has gone, or is not in this PID namespace."""
+def read_file(proc_root: str, pid: int, name: str) -> bytes | None:
+    """None if the process has gone or is out of sight. It runs for every process in every sample."""
     try:
-        with open(f"{proc_root}/{pid}/cgroup", errors="replace") as file:
-            return owner_of(file.read())
+        file = os.open(f"{proc_root}/{pid}/{name}", os.O_RDONLY)
+        try:
+            return os.read(file, _LONGEST_FILE)
+        finally:
+            os.close(file)
     except OSError:
         return None
+
+
+def birth(proc_root: str, pid: int) -> Birth | None:
+    """psutil gives this by the wall clock and to the second, too coarse to compare with a sample's time."""
+    # The command may hold spaces and brackets of its own.
+    head, _, tail = (read_file(proc_root, pid, "stat") or b"").rpartition(b")")
+    try:
+        return Birth(head.partition(b"(")[2], int(tail.split()[_START_TIME_FIELD]))
+    except (IndexError, ValueError):
+        return None
+
+
+def process_name(proc_root: Path, pid: int) -> str:
+    """Empty if it cannot be told."""
+    import psutil
+
+    psutil.PROCFS_PATH = str(proc_root)
+    try:
+        return os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
+    except (psutil.Error, OSError, ValueError, IndexError, RuntimeError):
+        return ""

@@ -13,7 +13,7 @@ from nearfit.host.files import list_names
 from nearfit.host.gpus import Census, Device, GpuSource, Process, Reading
 
 _DRIVER_RESERVE = 512 * MIB
-_PRETENDED_USE = 0.75
+_PRETENDED_USE = 75
 
 
 class SimulatedGpus(GpuSource):
@@ -45,9 +45,14 @@ class SimulatedGpus(GpuSource):
             users = list(self._users())
             for device in self._devices.values():
                 processes = tuple(process for gpus, process in users if device.uuid in gpus)
-                memory = sum(process.memory or 0 for process in processes)
-                busy = min(100, sum(process.busy_percent or 0 for process in processes))
-                self._record(Reading(device.uuid, time.monotonic(), memory, busy, processes))
+                busy = min(1, sum(process.busy or 0 for process in processes) / 100)
+                values = {
+                    "memory_used_bytes": sum(process.memory or 0 for process in processes),
+                    "utilization_ratio": busy,
+                    "power_watts": 70 + 630 * busy,
+                    "temperature_celsius": round(35 + 40 * busy),
+                }
+                self._record(Reading(device.uuid, time.monotonic(), values, processes))
             self._stopping.wait(self.interval)
 
     def _users(self) -> Iterator[tuple[str, Process]]:
@@ -59,9 +64,10 @@ class SimulatedGpus(GpuSource):
                 lines = os.fsdecode((directory / "environ").read_bytes()).split("\0")
                 env = dict(line.split("=", 1) for line in lines if "=" in line)
                 memory, percent = int(env["NEARFIT_GPU_MEMORY_BYTES"]), int(env["NEARFIT_GPU_PERCENT"])
+                use = int(env.get("SIMULATED_GPU_USE_PERCENT", _PRETENDED_USE))
                 gpus, cgroup = env[VISIBLE_DEVICES], (directory / "cgroup").read_bytes()
             except (OSError, KeyError, ValueError):
                 continue
-            if cgroup not in seen and 0 <= memory < 1 << 60 and 0 <= percent <= 100:
+            if cgroup not in seen and 0 <= memory < 1 << 60 and 0 <= percent <= 100 and 0 <= use <= 1000:
                 seen.add(cgroup)
-                yield gpus, Process(pid, int(memory * _PRETENDED_USE), int(percent * _PRETENDED_USE))
+                yield gpus, Process(pid, memory * use // 100, min(100, (percent or 100) * use // 100))

@@ -47,6 +47,10 @@ class ApiServer:
         return Client(context, ConnectionParams())
 
 
+def describe(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 class _Version(msgspec.Struct, rename="camel"):
     resource_version: str = ""
 
@@ -83,7 +87,7 @@ class Follower:
                     while version and not stopping.is_set():
                         version = self._watch(client, version)
             except Exception as error:
-                self.error = " ".join(str(error).split())[:300] or type(error).__name__
+                self.error = describe(error)
                 log.debug("following %s failed", self.path, exc_info=True)
                 pause = min(2 * pause + 0.2, _LONGEST_PAUSE)
 

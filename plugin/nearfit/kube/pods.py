@@ -26,6 +26,9 @@ class _Spec(msgspec.Struct, rename="camel"):
 
 class _Metadata(msgspec.Struct):
     uid: str
+    name: str = ""
+    namespace: str = ""
+    labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 
@@ -45,6 +48,11 @@ class Pod:
     """Ours alone."""
     phases: phases.Phases
     finished: bool
+    namespace: str
+    name: str
+    api_uid: str
+    """A static pod's differs from the UID that the kubelet uses."""
+    labels: Mapping[str, str]
 
 
 def _parse(raw: msgspec.Raw) -> tuple[PodUid, Pod]:
@@ -55,11 +63,16 @@ def _parse(raw: msgspec.Raw) -> tuple[PodUid, Pod]:
         {key: value for key, value in annotations.items() if key.startswith(names.PREFIX)},
         phases.from_spec(init, (container.name for container in pod.spec.containers)),
         pod.status.phase in ("Succeeded", "Failed"),
+        pod.metadata.namespace,
+        pod.metadata.name,
+        pod.metadata.uid,
+        pod.metadata.labels,
     )
 
 
 class NodePods:
     def __init__(self, server: ApiServer, node_name: str) -> None:
+        self.server = server
         self.node_name = node_name
         self._pods: dict[PodUid, Pod] = {}
         self._follower = Follower(

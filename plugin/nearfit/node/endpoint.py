@@ -9,8 +9,9 @@ import grpc
 
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit._proto.deviceplugin import api_pb2_grpc as rpc
+from nearfit.host.files import grpc_address
 from nearfit.node.servicers import Servicer
-from nearfit.node.sockets import KUBELET_SOCKET, grpc_address, socket_name
+from nearfit.node.sockets import KUBELET_SOCKET, socket_name
 
 log = logging.getLogger(__name__)
 

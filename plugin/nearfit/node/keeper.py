@@ -19,6 +19,7 @@ from nearfit.node.assignments import Assignments, assignments_file
 from nearfit.node.demands import NotSeenYet, demand_of
 from nearfit.node.handover import Handover
 from nearfit.node.ledger import Ledger
+from nearfit.node.limits import Limits
 from nearfit.node.managers import Managers
 from nearfit.node.offers import Holders, Offer, offers_for
 from nearfit.node.problems import Problems
@@ -47,9 +48,11 @@ class Keeper:
         ledger: Ledger,
         inventory: Inventory,
         api: NodePods | None,
+        limits: Limits,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.problems = Problems()
+        self._limits = limits
         self._settings, self._ledger, self._inventory, self._api = settings, ledger, inventory, api
         self._clock = clock
         self._boot_id = procfs.boot_id(settings.proc_root)
@@ -120,6 +123,9 @@ class Keeper:
                 self._handover.define_whole_gpus(self._ledger.books)
                 if sighting:
                     self._handover.repair(self._ledger.books, sighting)
+        if sighting:
+            with problems.noting("caps"):
+                self._limits.update(self._ledger.books, sighting.cgroups)
         problems.set("machine", self._troubles())
         self._holders = self._holders.updated(assignments, sighting.cgroups if sighting else None)
         return self._offers()
@@ -187,6 +193,7 @@ class Keeper:
         yield from self._inventory.troubles()
         yield self._inventory.unmatched_selection()
         yield from books.overbookings()
+        yield from self._limits.troubles()
         for gpu in books.machine.gpus:
             if gpu.unavailable:
                 yield f"GPU {gpu.index} {'is unhealthy' if gpu.fault else 'is withheld'}: {gpu.unavailable}."

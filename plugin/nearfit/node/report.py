@@ -1,10 +1,11 @@
 """The books as `nearfit status -o json` gives them. These names are public."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from nearfit.core.books import Books
+from nearfit.core.limits import InForce
 from nearfit.core.units import GpuUuid, NumaId, PodUid
 from nearfit.host.pod_logs import Names, PodName
 
@@ -48,6 +49,7 @@ class GrantRow(PodRow):
     container: str
     whole: bool
     gpus: list[Share]
+    limits: InForce | None = None
 
 
 class PinRow(PodRow):
@@ -69,7 +71,11 @@ class Report(msgspec.Struct):
     """False when it was read from the checkpoint, because the plugin is not running."""
 
 
-def report(books: Books, names: Names, warnings: Sequence[str], *, live: bool) -> Report:
+def report(
+    books: Books, names: Names, warnings: Sequence[str], limits: Mapping[tuple[str, str], InForce] | None
+) -> Report:
+    """`limits` is by pod UID and container, and None if the plugin is not running."""
+
     def pod(uid: PodUid) -> tuple[PodUid, str, str]:
         return uid, *names.pods.get(uid, PodName())
 
@@ -97,6 +103,7 @@ def report(books: Books, names: Names, warnings: Sequence[str], *, live: bool) -
         row = grants.setdefault(
             (held.pod, held.container), GrantRow(*pod(held.pod), held.container, held.whole, [])
         )
+        row.limits = limits.get((held.pod, held.container)) if limits else None
         row.gpus.append(Share(held.gpu, held.memory, held.percent))
     return Report(
         gpus,
@@ -112,5 +119,5 @@ def report(books: Books, names: Names, warnings: Sequence[str], *, live: bool) -
         ],
         [WaitingRow(*pod(uid), reason) for uid, reason in books.waiting.items()],
         list(warnings),
-        live,
+        limits is not None,
     )

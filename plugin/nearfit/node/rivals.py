@@ -17,6 +17,7 @@ from nearfit.core.errors import quote
 from nearfit.core.machine import Machine, Pool
 from nearfit.core.units import GpuUuid
 from nearfit.host.files import list_names
+from nearfit.host.procfs import process_name
 from nearfit.node.assignments import Assignments
 from nearfit.node.sockets import KUBELET_SOCKET, OUR_SOCKET
 
@@ -68,13 +69,8 @@ class Rivals:
         return None
 
     def _process(self, pid: int) -> str:
-        import psutil
-
-        psutil.PROCFS_PATH = str(self._proc_root)
-        try:
-            return f"{quote(psutil.Process(pid).name())} "
-        except (psutil.Error, OSError, ValueError, RuntimeError):
-            return ""
+        name = process_name(self._proc_root, pid)
+        return f"{quote(name)} " if name else ""
 
 
 def _sold_by_others(machine: Machine, assignments: Assignments | None) -> dict[str, set[GpuUuid]]:

@@ -4,7 +4,6 @@ import os
 import re
 import secrets
 from pathlib import Path
-from urllib.parse import quote
 
 from nearfit.core.errors import NearfitError
 from nearfit.host.files import list_names
@@ -38,8 +37,3 @@ def remove_dead_sockets(directory: Path) -> None:
     """For the holder of the ledger's lock, to whom any socket of ours is a dead instance's."""
     for name in filter(OUR_SOCKET.fullmatch, list_names(directory)):
         (directory / name).unlink(missing_ok=True)
-
-
-def grpc_address(path: Path) -> str:
-    """gRPC reads it as a URI."""
-    return f"unix:{quote(os.fsencode(path))}"

@@ -16,6 +16,7 @@ from nearfit.host import cdi
 from nearfit.host.files import list_names
 from nearfit.node.assignments import Claims
 from nearfit.node.demands import guess_phases
+from nearfit.node.limits import Mps
 
 _KIND = "nearfit.io/grant"
 # NVIDIA's plugin uses this kind, and the kubelet replays a pod's old reply after a change of plugin.
@@ -45,6 +46,7 @@ class Specs:
     def __init__(self, settings: Settings) -> None:
         self._dir = settings.cdi_dir
         self._needs_toolkit = settings.toolkit_cdi == "required"
+        self._mps = Mps(settings)
         self.others = cdi.OtherSpecs([*settings.toolkit_cdi_dirs, settings.cdi_dir])
 
     def _path(self, pod: PodUid) -> Path:
@@ -85,6 +87,7 @@ class Specs:
                 raise NearfitError(f"waiting for the toolkit. {no_toolkit_spec(gpus)}")
             versions.append(version)
             numa = _numa_environment(grant, gpus, machine)
+            borrowed += self._mps.edits(held) if held else []
             devices.append(cdi.Device(names[0], cdi.merge(borrowed, _gpu_environment(held) | numa)))
             devices += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]
         cdi.write_spec(self._path(grant.pod), cdi.Spec(cdi.newest(versions), _KIND, devices))

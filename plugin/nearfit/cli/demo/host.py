@@ -31,6 +31,7 @@ class SimulatedHost:
         ):
             directory.mkdir(parents=True)
         _write(root / "cgroup/cgroup.controllers", "cpuset memory\n")
+        _write(root / "proc/stat", "btime 0\n")
         self.new_boot()
 
     def flags(self) -> dict[str, str]:
@@ -65,6 +66,10 @@ class SimulatedHost:
         _write(self.cgroup(pod) / sandbox / "cgroup.procs", f"{next(self._pids)}\n")
         (self.root / f"log/pods/default_{name}_{pod}").mkdir(parents=True, exist_ok=True)
 
+    def place_pages(self, pod: str, sizes: Mapping[int, int]) -> None:
+        row = "".join(f" N{node}={size}" for node, size in sizes.items())
+        _write(self.cgroup(pod) / "memory.numa_stat", f"anon{row}\n")
+
     def add_process(self, pod: str, name: str, container: str, env: Mapping[str, str]) -> int:
         pid, id_ = next(self._pids), hashlib.sha256(f"{pod}/{container}".encode()).hexdigest()
         self._processes.setdefault(pod, []).append(pid)
@@ -73,6 +78,7 @@ class SimulatedHost:
         link.unlink(missing_ok=True)
         link.symlink_to(f"/var/log/pods/default_{name}_{pod}/{container}/0.log")
         _write(self.root / f"proc/{pid}/cgroup", f"0::/kubepods/burstable/pod{pod}/{id_}\n")
+        _write(self.root / f"proc/{pid}/stat", f"{pid} ({env.get('COMMAND', 'python3')}) S{' 0' * 49}\n")
         _write(self.root / f"proc/{pid}/environ", "".join(f"{key}={value}\0" for key, value in env.items()))
         return pid
 

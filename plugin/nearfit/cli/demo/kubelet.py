@@ -19,8 +19,8 @@ from nearfit.core import names
 from nearfit.core.errors import NearfitError
 from nearfit.core.units import GIB
 from nearfit.host import cdi
-from nearfit.host.files import list_names, write_atomically
-from nearfit.node.sockets import KUBELET_SOCKET, grpc_address
+from nearfit.host.files import grpc_address, list_names, write_atomically
+from nearfit.node.sockets import KUBELET_SOCKET
 
 Limits = Mapping[str, int]
 
@@ -166,9 +166,9 @@ class SimulatedKubelet:
         path = self.host.plugins / "kubelet_internal_checkpoint"
         write_atomically(path, json.dumps(content).encode(), durable=False)
 
-    def start_containers(self, pod: Pod) -> None:
+    def start_containers(self, pod: Pod, **own_env: str) -> None:
         for container, held in pod.held.items():
-            env: dict[str, str] = {}
+            env = dict(own_env)
             for resource, (ids, reply) in held.items():
                 env |= reply.envs
                 if self.plugins[resource].options.pre_start_required:

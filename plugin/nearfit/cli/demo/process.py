@@ -1,4 +1,4 @@
-"""`nearfit node` as a child process, on a simulated host."""
+"""`nearfit node` or `nearfit exporter` as a child process, on a simulated host."""
 
 import os
 import re
@@ -16,13 +16,15 @@ _PATIENCE = 60
 
 
 class NodeProcess:
-    def __init__(self, flags: Mapping[str, str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, flags: Mapping[str, str], log: Path, env: Mapping[str, str] | None = None, command: str = "node"
+    ) -> None:
         """The caller's own NEARFIT_ variables do not reach it."""
         self.log = log
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("NEARFIT_")}
         with log.open("wb") as output:
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nearfit", "node", *(f"--{k}={v}" for k, v in flags.items())],
+                [sys.executable, "-P", "-m", "nearfit", command, *(f"--{k}={v}" for k, v in flags.items())],
                 env=inherited | dict(env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,

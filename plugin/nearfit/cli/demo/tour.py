@@ -1,6 +1,7 @@
 """What the demo does and says."""
 
 import contextlib
+import re
 import signal
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from nearfit.cli.demo.kubelet import NotStarted, SimulatedKubelet
 from nearfit.cli.demo.process import NodeProcess
 from nearfit.cli.picture import draw, plain
 from nearfit.cli.status import fetch_report
+from nearfit.cli.top import fetch_top
+from nearfit.cli.top_picture import top_lines
 from nearfit.config.values import Address
 from nearfit.core import names
 from nearfit.core.errors import NearfitError
@@ -33,7 +36,9 @@ _PODS = {
     "finetune": {names.GPU_MEMORY: 60, names.GPU_PERCENT: 60, names.NUMA_MEMORY: 40},
     "too-big": {names.GPU_MEMORY: 50},
 }
-_SHOWN = "nearfit_container_gpu_memory_used_bytes"
+# How much of its slice each pretends to use, in percent.
+_APPETITE = {"notebook": 190, "inference": 90, "training": 85, "finetune": 0}
+_SERIES = r'^(nearfit_container_gpu_memory_used_bytes)\{.*,(pod="\w+").*(gpu="\d+").*\} (\d+)$'
 _LONGEST_TEMP_DIR = 32
 
 
@@ -87,15 +92,23 @@ class _Tour:
             raise NearfitError("the grants changed over the restart. Please report this.")
         self._say(f"All {len(after.grants)} grants are as they were.")
 
-        self._heading("4. nearfit status")
-        draw(after, self._console)
+        _wait(
+            lambda: bool((found := fetch_top(self._host.state)) and all(g.samples for g in found.frame.gpus))
+        )
 
-        self._heading("5. Metrics: each container's own use of each GPU")
+        self._heading("4. nearfit status")
+        draw(self._report(), self._console)
+
+        self._heading("5. nearfit top")
+        if found := fetch_top(self._host.state):
+            self._console.print(*top_lines(found, self._console, None), sep="\n")
+
+        self._heading("6. Metrics: each container's own use of each GPU")
         self._show_metrics(node, sum(len(grant.gpus) for grant in after.grants))
         if not once:
             self._heading("The node is still running; Ctrl-C ends it. In another terminal, try:")
             self._console.print(f"  curl {node.url()}/metrics", soft_wrap=True)
-            self._console.print(f"  {sys.argv[0]} status --state-dir {self._host.state}", soft_wrap=True)
+            self._console.print(f"  {sys.argv[0]} top --state-dir {self._host.state}", soft_wrap=True)
             node.child.wait()
 
     def _heading(self, text: str) -> None:
@@ -118,24 +131,19 @@ class _Tour:
     def _run_pod(self, name: str, limits: dict[str, int]) -> str:
         pod = self._kubelet.admit(name, {"main": limits})
         try:
-            self._kubelet.start_containers(pod)
+            self._kubelet.start_containers(pod, SIMULATED_GPU_USE_PERCENT=str(_APPETITE.get(name, 0)))
         except NotStarted as refusal:
             return f"refused: {str(refusal).removeprefix('nearfit: ')}"
         index = {str(gpu.uuid): str(gpu.index) for gpu in self._report().gpus}
         gpus = " and ".join(index[uuid] for uuid in pod.env["main"]["NVIDIA_VISIBLE_DEVICES"].split(","))
         mems = (self._host.cgroup(pod.uid) / "cpuset.mems").read_text().strip()
+        self._host.place_pages(pod.uid, {int(mems): pod.memory_limit * 2 // 3})
         return f"started on GPU {gpus}, with its memory pinned to NUMA node {mems}"
 
     def _show_metrics(self, node: NodeProcess, expected: int) -> None:
-        from prometheus_client.parser import text_string_to_metric_families
-
         def lines() -> list[str]:
-            samples = (s for f in text_string_to_metric_families(node.get("/metrics")) for s in f.samples)
-            return [
-                f'{s.name}{{pod="{s.labels["pod"]}",gpu="{s.labels["gpu"]}",...}} {s.value:.3g}'
-                for s in samples
-                if s.name == _SHOWN and s.value
-            ]
+            found = re.findall(_SERIES, node.get("/metrics"), re.MULTILINE)
+            return [f"{name}{{{pod},{gpu},...}} {int(size):.3g}" for name, pod, gpu, size in found]
 
         _wait(lambda: len(lines()) == expected)
         for line in lines():

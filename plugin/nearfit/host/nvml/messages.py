@@ -1,8 +1,8 @@
-"""What the probe tells its parent: one JSON object on each line."""
+"""What the probe tells its parent: one JSON object on each line. The parent sends back the caps it wants."""
 
 import msgspec
 
-from nearfit.host.gpus import Device, Reading
+from nearfit.host.gpus import Device, Reading, Xid
 
 
 class Driver(msgspec.Struct, tag=True):
@@ -24,4 +24,4 @@ class Topology(msgspec.Struct, tag=True):
     """Two GPUs' indexes, the lower first, and their PCIe level."""
 
 
-Message = Driver | NoDriver | Device | Unreadable | Topology | Reading
+Message = Driver | NoDriver | Device | Unreadable | Topology | Reading | Xid

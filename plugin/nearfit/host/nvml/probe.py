@@ -10,8 +10,12 @@ from itertools import combinations
 
 import msgspec
 
-from nearfit.host.gpus import Device, Reading
-from nearfit.host.nvml import queries
+from nearfit.host.gpus import Caps, Device, Reading, Xid
+from nearfit.host.nvml.calls import events, identity
+from nearfit.host.nvml.calls.caps import Capper
+from nearfit.host.nvml.calls.errors import Error, Handle, is_lost
+from nearfit.host.nvml.calls.processes import read_processes
+from nearfit.host.nvml.calls.telemetry import Telemetry
 from nearfit.host.nvml.messages import Message, NoDriver, Topology, Unreadable
 
 _SHORTEST_WINDOW = 1.0
@@ -21,10 +25,12 @@ _FAILURES_FOR_FAULT = 3
 
 
 class _Probe:
-    def __init__(self, interval: float) -> None:
+    def __init__(self, interval: float, *, profiling: bool) -> None:
+        self.wanted_caps: Caps = {}
+        self._profiling = profiling
         self._interval = interval
         self._output = threading.Lock()
-        self._found: queue.SimpleQueue[tuple[int, queries.Handle | None]] = queue.SimpleQueue()
+        self._found: queue.SimpleQueue[tuple[int, Handle | None]] = queue.SimpleQueue()
 
     def _send(self, message: Message) -> None:
         with self._output:
@@ -36,8 +42,8 @@ class _Probe:
 
     def run(self) -> None:
         try:
-            driver = queries.start()
-        except queries.Error as error:
+            driver = identity.start()
+        except Error as error:
             self._send(NoDriver(f"NVML did not start: {error}"))
             os._exit(1)
         self._send(driver)
@@ -47,7 +53,7 @@ class _Probe:
 
     def _map_topology(self, count: int) -> None:
         """Once every GPU has been tried or the rest seem hung, and again when one turns up later."""
-        tried: dict[int, queries.Handle | None] = {}
+        tried: dict[int, Handle | None] = {}
         while True:
             try:
                 while len(tried) < count or not self._found.empty():
@@ -55,16 +61,16 @@ class _Probe:
             except queue.Empty:
                 pass
             pairs = combinations(sorted(index for index, handle in tried.items() if handle), 2)
-            levels = [(a, b, queries.pcie_level(tried[a], tried[b])) for a, b in pairs]
+            levels = [(a, b, identity.pcie_level(tried[a], tried[b])) for a, b in pairs]
             self._send(Topology([(a, b, level) for a, b, level in levels if level is not None]))
             tried.update([self._found.get()])
 
     def _follow(self, index: int) -> None:
-        reported = ""
+        reported, listening = "", False
         while True:
             try:
-                handle, device = queries.identify(index)
-            except queries.Error as error:
+                handle, device = identity.identify(index)
+            except Error as error:
                 if reported != (reason := f"NVML says: {error}"):
                     self._send(Unreadable(index, reason))
                     self._found.put((index, None))
@@ -74,24 +80,36 @@ class _Probe:
                 self._send(device)
                 self._found.put((index, handle))
                 reported = ""
+                if not listening:
+                    listening = True
+                    threading.Thread(target=self._relay_xids, args=(handle, device), daemon=True).start()
                 self._sample(handle, device)
 
-    def _sample(self, handle: queries.Handle, device: Device) -> None:
+    def _relay_xids(self, handle: Handle, device: Device) -> None:
+        for code in events.xids(handle):
+            self._send(Xid(device.uuid, code))
+
+    def _sample(self, handle: Handle, device: Device) -> None:
         """Until the GPU enters or leaves MIG mode."""
-        failures = 0
+        telemetry, capper = Telemetry(handle, self._interval, profiling=self._profiling), Capper(handle)
+        window, misses = max(self._interval, _SHORTEST_WINDOW), 0
         while True:
             try:
-                self._send(queries.read(handle, device, max(self._interval, _SHORTEST_WINDOW)))
-                failures = 0
-            except queries.Error as error:
-                failures += 1
-                if queries.is_lost(error) or failures >= _FAILURES_FOR_FAULT:
+                values, failures = telemetry.read()
+                caps = capper.apply(self.wanted_caps.get(device.uuid, {}), failures)
+                processes = read_processes(handle, device.memory, window, failures)
+                self._send(Reading(device.uuid, time.monotonic(), values, processes, failures, caps))
+                misses = 0
+            except Error as error:
+                misses += 1
+                if is_lost(error) or misses >= _FAILURES_FOR_FAULT:
                     self._send(Reading(device.uuid, time.monotonic(), fault=f"NVML says: {error}"))
-            time.sleep(self._interval)
+            # On a shared beat, so that the parent wakes once for all the GPUs.
+            time.sleep(self._interval - time.monotonic() % self._interval)
             try:
-                if queries.in_mig_mode(handle) != device.mig:
+                if identity.in_mig_mode(handle) != device.mig:
                     return
-            except queries.Error:
+            except Error:
                 continue
 
 
@@ -102,9 +120,12 @@ def _die(failure: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     threading.excepthook = _die
-    threading.Thread(target=_Probe(float(sys.argv[1])).run, daemon=True).start()
-    # The parent holds the other end, so this returns however the parent ends.
-    sys.stdin.buffer.read()
+    probe = _Probe(float(sys.argv[1]), profiling="profiling" in sys.argv[2:])
+    threading.Thread(target=probe.run, daemon=True).start()
+    # The parent holds the other end, so this ends however the parent does.
+    for line in sys.stdin.buffer:
+        if line.endswith(b"\n"):
+            probe.wanted_caps = msgspec.json.decode(line)
     os._exit(0)
 
 

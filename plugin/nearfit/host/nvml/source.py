@@ -1,5 +1,6 @@
 """The parent's side: keeps a probe running, and replaces one that has died, hung or lost a GPU."""
 
+import contextlib
 import logging
 import os
 import select
@@ -13,7 +14,7 @@ from typing import IO
 
 import msgspec
 
-from nearfit.host.gpus import Census, Device, GpuSource, Reading
+from nearfit.host.gpus import Caps, Census, Device, GpuSource, Reading, Xid
 from nearfit.host.nvml.messages import Driver, Message, NoDriver, Topology, Unreadable
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,11 @@ _decode = msgspec.json.Decoder(Message).decode
 
 
 class NvmlGpus(GpuSource):
-    def __init__(self, interval: float, patience: float = 60.0) -> None:
+    def __init__(self, interval: float, patience: float = 60.0, *, profiling: bool = False) -> None:
         """A probe is replaced when a GPU has given no good reading for `patience` seconds."""
         super().__init__(interval)
         self._patience = patience + interval
+        self._profiling = profiling
         self._child: subprocess.Popen[bytes] | None = None
         self._abandoned: subprocess.Popen[bytes] | None = None
 
@@ -54,13 +56,14 @@ class NvmlGpus(GpuSource):
 
     def _run_probe(self) -> None:
         command = [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", str(self.interval)]
+        command += ["profiling"] if self._profiling else []
         self._child = child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         assert child.stdin and child.stdout
         try:
             with child.stdin, child.stdout:
-                self._listen(child.stdout)
+                self._listen(child.stdin, child.stdout)
         finally:
             child.kill()
             try:
@@ -68,14 +71,22 @@ class NvmlGpus(GpuSource):
             except subprocess.TimeoutExpired:
                 self._abandoned = child
 
-    def _listen(self, output: IO[bytes]) -> None:
+    def _listen(self, orders: IO[bytes], output: IO[bytes]) -> None:
         """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
         census, mapped, shown = Census(), False, None
         began = counted = time.monotonic()
+        ordered: Caps = {}
         last_good: dict[int, float] = {}
         for message in _messages(output):
             now = time.monotonic()
+            if (wanted := self.wanted_caps) != ordered:
+                ordered = wanted
+                with contextlib.suppress(BrokenPipeError):
+                    orders.write(msgspec.json.encode(wanted) + b"\n")
             match message:
+                case Xid():
+                    others = {xid: count for xid, count in self.xids.items() if xid != message}
+                    self.xids = others | {message: self.xids.get(message, 0) + 1}
                 case NoDriver(reason):
                     self._publish(Census(error=reason))
                     return
@@ -139,7 +150,7 @@ def _messages(output: IO[bytes]) -> Iterator[Message | None]:
         if not poller.poll(1000):
             yield None
             continue
-        chunk = os.read(output.fileno(), 1 << 16)
+        chunk = os.read(output.fileno(), 1 << 20)
         if not chunk:
             return
         *lines, pending = (pending + chunk).split(b"\n")

@@ -1,0 +1,58 @@
+groups:
+  - name: nearfit
+    rules:
+      - alert: NearfitGpuMemoryOverrun
+        expr: nearfit_container_gpu_memory_overrun == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is over its memory on GPU {{ $labels.gpu }}"
+          description: Its neighbours may run out of memory. Raise its nearfit.io/gpu-memory-gib, or make it use less.
+
+      # By pod, so that an init container that has finished does not count as idle.
+      - alert: NearfitIdleBooking
+        expr: |
+          sum by (instance, namespace, pod) (rate(nearfit_container_gpu_busy_seconds_total[10m]))
+            < 0.05 * sum by (instance, namespace, pod) (rate(nearfit_container_gpu_assigned_seconds_total[10m]))
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has used under 5% of its GPU booking for an hour"
+          description: Stop it, or give it a smaller slice.
+
+      - alert: NearfitGpuUnhealthy
+        expr: nearfit_gpu_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} is unhealthy
+          description: Run 'nearfit top' on the node for the reason.
+
+      - alert: NearfitStaleSamples
+        expr: nearfit_gpu_sample_age_seconds > 60 or nearfit_gpu_samples_total == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The driver does not answer for GPU {{ $labels.gpu }} on {{ $labels.instance }}
+          description: Its use is not being measured or charged. Look for Xid errors in the kernel's log.
+
+      - alert: NearfitMemoryOffItsNode
+        expr: |
+          sum by (instance, namespace, pod) (
+            nearfit_pod_numa_memory_used_bytes
+              unless on (pod_uid, numa) nearfit_pod_numa_memory_assigned_bytes
+          )
+            > 0.1 * sum by (instance, namespace, pod) (nearfit_pod_numa_memory_assigned_bytes)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has memory away from its NUMA node"
+          description: It may have been written before the pin, by an init container. 'nearfit status' shows a pin that failed.
+
+      - alert: NearfitAttributionBlind
+        expr: nearfit_gpu_processes_unresolved > 0 or nearfit_gpu_processes_reliable == 0 or nearfit_source_up == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: nearfit on {{ $labels.instance }} cannot tell who uses its GPUs
+          description: Check that it has the host's PID namespace and directories, and read its log.

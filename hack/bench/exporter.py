@@ -1,0 +1,220 @@
+"""The exporter's speed and memory, as ratios in one run. docs/benchmarks.md has the method."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from tests.support import standin
+from tests.support.pod_resources import PodResourcesServer
+from tests.support.rigs import Rig
+from tests.support.waiting import eventually
+
+from nearfit.host import procfs
+
+GPUS = 8
+PER_CONTAINER = 4
+ROUNDS = 7
+WINDOW = 15
+CHURN, BATCH = 20_000, 250
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def scrape(port):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read()
+
+
+def series_in(body):
+    return sum(not line.startswith(b"#") for line in body.splitlines())
+
+
+def family_of(node):
+    parent = psutil.Process(node.child.pid)
+    return [parent, *parent.children()]
+
+
+def cpu_seconds(node):
+    return sum(sum(process.cpu_times()[:2]) for process in family_of(node))
+
+
+@contextlib.contextmanager
+def machine(library):
+    with tempfile.TemporaryDirectory(prefix="nf", dir="/tmp") as directory:
+        rig = Rig(Path(directory), standin.StandIn(library, Path(directory, "gpus.txt")))
+        rig.standin.describe(*(standin.gpu(index, numa=index // 4) for index in range(GPUS)))
+        rig.standin.env["NVML_STANDIN_POLL_MS"] = "50"
+        kubelet = PodResourcesServer(rig.host.root / "kubelet")
+        try:
+            yield rig, kubelet
+        finally:
+            with contextlib.redirect_stdout(None):
+                rig.close()
+            kubelet.close()
+
+
+@contextlib.contextmanager
+def sleepers(count):
+    """Real processes, since the peer reads much of each from procfs."""
+    pids, sleep = [], shutil.which("sleep")
+    try:
+        pids.extend(os.posix_spawn(sleep, ["sleep", "1800"], {}) for _ in range(count))
+        yield pids
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            os.waitpid(pid, 0)
+
+
+def populate(rig, kubelet, pids):
+    """Gives each real PID a made-up cgroup, and each container a time-sliced replica."""
+    lines, cgroups = [], {}
+    for number in range(len(pids) // PER_CONTAINER):
+        uid, made_up = rig.outsider(f"job-{number}")
+        rig.host.place_pages(uid, {0: 1 << 20, 1: 0})
+        kubelet.assign(f"job-{number}", f"{standin.uuid(number % GPUS)}::{number}")
+        for pid in pids[number * PER_CONTAINER :][:PER_CONTAINER]:
+            cgroups[pid] = (rig.host.root / f"proc/{made_up}/cgroup").read_text()
+            lines.append(f"proc gpu={number % GPUS} pid={pid} mem=32M sm=1")
+    for pid, text in cgroups.items():
+        (rig.host.root / f"proc/{pid}").mkdir(exist_ok=True)
+        (rig.host.root / f"proc/{pid}/cgroup").write_text(text)
+    rig.standin.also(*lines)
+
+
+def procfs_surcharge(rig, pids):
+    """What reading the real cgroup files would cost us beyond reading the made-up ones."""
+
+    def read(root):
+        return statistics.median(
+            timed(lambda: [procfs.read_file(root, pid, "cgroup") for pid in pids]) for _ in range(3)
+        )
+
+    return max(0, read("/proc") - read(str(rig.host.root / "proc")))
+
+
+class Prepared:
+    def __init__(self, body):
+        self.families = list(text_string_to_metric_families(body.decode()))
+
+    def collect(self):
+        return self.families
+
+
+@contextlib.contextmanager
+def peer_exporter(python, rig):
+    command = [python, Path(__file__).with_name("nvitop_peer.py"), "4"]
+    options = {"env": os.environ | rig.standin.env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **options) as peer:
+        yield json.loads(peer.stdout.readline())
+
+
+def verdict(what, theirs, ours, goal):
+    met = theirs / ours >= goal
+    outcome = "met" if met else "MISSED"
+    print(
+        f"  {what}: {1000 * theirs:.1f} / {1000 * ours:.1f} ms = {theirs / ours:.1f}x; goal {goal}x {outcome}"
+    )
+    return met
+
+
+def speed(library, count, peer_python):
+    with machine(library) as (rig, kubelet), sleepers(count) as pids, contextlib.ExitStack() as stack:
+        populate(rig, kubelet, pids)
+        peer = stack.enter_context(peer_exporter(peer_python, rig)) if peer_python else None
+        node = rig.start_exporter(sample_interval="1s")
+        port = int(node.url().rpartition(":")[2])
+        eventually(lambda: sum(node.series("container_gpu_processes", "pod").values()) == count, 60)
+        eventually(lambda: len(node.series("container_gpu_granted", "pod")) == count // PER_CONTAINER, 60)
+
+        def collections():
+            lines = scrape(port).splitlines()
+            return (
+                sum(float(x.split()[-1]) for x in lines if x.startswith(b"nearfit_gpu_samples_total")) / GPUS
+            )
+
+        first, before = collections(), cpu_seconds(node)
+        time.sleep(WINDOW)
+        cpu = (cpu_seconds(node) - before) / (collections() - first) + procfs_surcharge(rig, pids)
+
+        prepared = Prepared(body := scrape(port))
+        works = [lambda: scrape(port), lambda: generate_latest(prepared)]
+        works += [lambda: scrape(peer["port"])] if peer else []
+        rounds = [[timed(work) for work in works] for _ in range(ROUNDS)]
+        ours, plain, *theirs = map(statistics.median, zip(*rounds, strict=True))
+
+        print(f"{count} processes in {count // PER_CONTAINER} containers: {series_in(body)} series")
+        met = [verdict("prometheus-client's rendering / our scrape", plain, ours, 5)]
+        if peer:
+            print(f"  nvitop-exporter has {series_in(scrape(peer['port']))} series")
+            met.append(verdict("its scrape / ours", theirs[0], ours, 10))
+            met.append(
+                verdict("its CPU for a collection / ours", statistics.median(peer["costs"][1:]), cpu, 5)
+            )
+        else:
+            print(f"  our CPU for a collection: {1000 * cpu:.1f} ms; give --peer to compare")
+        return all(met)
+
+
+def churn(library):
+    with machine(library) as (rig, _):
+        node = rig.start_exporter(sample_interval="50ms")
+        sizes = []
+        for batch in range(CHURN // BATCH):
+            pods = [rig.outsider(f"job-{batch}-{number}") for number in range(BATCH)]
+            rig.standin.also(
+                *(f"proc gpu={n % GPUS} pid={pid} mem=32M sm=1" for n, (_, pid) in enumerate(pods))
+            )
+            mark = f'nearfit_container_gpu_busy_seconds_total{{namespace="default",pod="job-{batch}-'
+            eventually(lambda mark=mark: node.get("/metrics").count(mark) == BATCH)
+            sizes.append(sum(process.memory_info().rss for process in family_of(node)) / 2**20)
+            for uid, _ in pods:
+                rig.host.remove_pod(uid)
+            for path in [*rig.host.root.glob("log/containers/*"), *rig.host.root.glob("log/pods/*")]:
+                path.unlink() if path.is_symlink() else path.rmdir()
+    quarter = len(sizes) // 4
+    early, late = statistics.median(sizes[quarter : 2 * quarter]), statistics.median(sizes[-quarter:])
+    met = late / early <= 1.03
+    print(f"{CHURN} short-lived containers, resident memory in the last quarter / the second:")
+    print(f"  {late:.1f} / {early:.1f} MiB = {late / early:.3f}; goal 1.03 {'met' if met else 'MISSED'}")
+    return met
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--peer", metavar="PYTHON", help="the Python of an environment that has nvitop-exporter"
+    )
+    parser.add_argument("--processes", type=int, nargs="*", default=[1000, 10_000], metavar="N")
+    parser.add_argument("--no-churn", action="store_true")
+    args = parser.parse_args()
+    if not all(0 < count <= 16_000 and count % PER_CONTAINER == 0 for count in args.processes):
+        parser.error(f"--processes takes multiples of {PER_CONTAINER}, up to 16000")
+    with tempfile.TemporaryDirectory() as directory:
+        library = standin.build(Path(directory))
+        met = [speed(library, count, args.peer) for count in args.processes]
+        met += [] if args.no_churn else [churn(library)]
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

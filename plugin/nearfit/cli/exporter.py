@@ -1,0 +1,62 @@
+"""`nearfit exporter`: the exporter alone, beside any other GPU plugin."""
+
+import logging
+import threading
+from dataclasses import replace
+from typing import NoReturn
+
+from nearfit import __version__
+from nearfit.cli import service
+from nearfit.config.settings import Settings
+from nearfit.config.values import Reserve
+from nearfit.exporter.monitor import Monitor
+from nearfit.exporter.pod_resources import PodResources
+from nearfit.exporter.routes import metrics_route, top_route
+from nearfit.exporter.server import EXPORTER_SOCKET, probe, serve_port, serve_socket
+from nearfit.exporter.usage import Usage
+from nearfit.exporter.views import OtherPluginsView
+from nearfit.host.gpus import GpuSource
+from nearfit.host.inventory import Inventory
+from nearfit.kube.pods import NodePods
+
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_KUBELET = 1.0
+
+
+def watch_alone(settings: Settings, source: GpuSource, usage: Usage, api: NodePods | None) -> Monitor:
+    # A config file that is shared with the node may name a reserve, and nothing is sold here.
+    inventory = Inventory(replace(settings, reserved_memory=Reserve()), source)
+    kubelet = PodResources(settings.kubelet_dir)
+    kubelet.start()
+    source.settled.wait(service.WAIT_FOR_GPUS)
+    kubelet.asked.wait(_WAIT_FOR_KUBELET)
+    monitor = Monitor(settings, source, usage, OtherPluginsView(inventory, kubelet), api)
+    monitor.start()
+    return monitor
+
+
+def run_exporter(settings: Settings, source: GpuSource, usage: Usage) -> NoReturn:
+    api = service.find_api(settings) if settings.pod_labels else None
+    if api:
+        api.start(threading.Event())
+    monitor = watch_alone(settings, source, usage, api)
+    alive = probe(monitor.not_alive)
+    routes = {"/metrics": metrics_route(settings, monitor.frame), "/healthz": alive, "/readyz": alive}
+    address = serve_port(settings.metrics_address, routes)
+    try:
+        settings.state_dir.mkdir(parents=True, exist_ok=True)
+        serve_socket(
+            settings.state_dir / EXPORTER_SOCKET, {"/top": top_route(monitor.frame, settings.proc_root)}
+        )
+    except OSError as error:
+        log.info(
+            "no socket in %s (%s), so 'nearfit top' samples by itself", settings.state_dir, error.strerror
+        )
+    if source.census.error:
+        log.warning("%s; trying again", source.census.error)
+    log.info(
+        "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
+    )
+    while True:
+        threading.Event().wait()

@@ -1,0 +1,85 @@
+"""`nearfit top`: ask the node or the exporter, or failing that sample the GPUs here."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from rich.console import Console, Group
+from rich.live import Live
+
+from nearfit.cli import service
+from nearfit.cli.picture import plain
+from nearfit.cli.top_picture import top_lines
+from nearfit.config.settings import Settings
+from nearfit.core.errors import NearfitError
+from nearfit.exporter.routes import Top, top
+from nearfit.exporter.server import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
+
+_WAIT_FOR_SAMPLES = 5
+
+
+def fetch_top(state_dir: Path) -> Top | None:
+    """None if nothing is running there."""
+    for name in (NODE_SOCKET, EXPORTER_SOCKET):
+        try:
+            return msgspec.json.decode(ask_socket(state_dir / name, "/top"), type=Top)
+        except (FileNotFoundError, ConnectionRefusedError):
+            continue
+        except PermissionError:
+            raise NearfitError(f"{state_dir / name} is not ours to open. Run as root.") from None
+        except (OSError, msgspec.DecodeError) as error:
+            raise NearfitError(
+                f"{state_dir / name} did not answer ({error}). Is it the same release?"
+            ) from None
+    return None
+
+
+def _sample_here(settings: Settings) -> Callable[[], Top]:
+    from nearfit.cli.exporter import watch_alone
+
+    logging.disable()
+    source, usage = service.sample_gpus(settings)
+    monitor = watch_alone(settings, source, usage, None)
+    absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
+    if not source.census.devices:
+        raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
+    deadline = time.monotonic() + _WAIT_FOR_SAMPLES
+    while time.monotonic() < deadline and not all(gpu.samples for gpu in monitor.frame().gpus):
+        time.sleep(0.05)
+    note = f"Sampling directly: {absent}."
+    return lambda: top(
+        msgspec.structs.replace(frame := monitor.frame(), warnings=[note, *frame.warnings]),
+        settings.proc_root,
+    )
+
+
+def show_top(settings: Settings, *, once: bool, gpu: int | None) -> None:
+    first = fetch_top(settings.state_dir)
+    ask: Callable[[], Top | None] = (
+        (lambda: fetch_top(settings.state_dir)) if first else _sample_here(settings)
+    )
+    found = first or ask()
+    assert found
+    indexes = [shown.gpu.index for shown in found.frame.gpus]
+    if gpu is not None and gpu not in indexes:
+        raise NearfitError(f"there is no GPU {gpu}. This node has: {', '.join(map(str, indexes)) or 'none'}.")
+    console = Console(highlight=False)
+    if once or not console.is_terminal:
+        console.print(Group(*top_lines(found, console, gpu)))
+        return
+    # Leaving by an exception puts the terminal back as it was.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            try:
+                found, why = ask(), "nearfit has stopped"
+            except NearfitError as error:
+                found, why = None, str(error)
+            lines = top_lines(found, console, gpu, console.height) if found else [plain(f"Waiting: {why}")]
+            live.update(Group(*lines), refresh=True)
+            time.sleep(1)

@@ -1,0 +1,58 @@
+"""What holds a container to its slice, and the watchdog's rule."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Limit(StrEnum):
+    """Weakest first."""
+
+    NONE = "none"
+    WATCHDOG = "watchdog"
+    EVICTION = "eviction"
+    MPS = "mps"
+    DRIVER = "driver"
+    DEVICE = "device"
+
+
+@dataclass(frozen=True, slots=True)
+class InForce:
+    memory: Limit = Limit.NONE
+    compute: Limit = Limit.NONE
+
+
+def weakest(found: Iterable[InForce]) -> InForce:
+    """A container on several GPUs is only as limited as on the worst of them."""
+    each, order = list(found), list(Limit).index
+    return InForce(min((f.memory for f in each), key=order), min((f.compute for f in each), key=order))
+
+
+class Excess(NamedTuple):
+    since: float
+    last: float
+
+
+class Watchdog(Generic[_Key]):
+    """An overrun is an excess seen in every sample for the whole grace. Any gap starts the count again."""
+
+    def __init__(self, grace: float, longest_gap: float) -> None:
+        self._grace = grace
+        self._longest_gap = longest_gap
+        self._excesses: dict[_Key, Excess] = {}
+
+    def overruns(self, over: Mapping[_Key, float]) -> set[_Key]:
+        """`over` has everything that is over its slice now, with the time of the sample that shows it."""
+        excesses = {}
+        for key, taken in over.items():
+            known = self._excesses.get(key)
+            unbroken = known is not None and taken - known.last <= self._longest_gap
+            excesses[key] = Excess(known.since if known and unbroken else taken, taken)
+        self._excesses = excesses
+        # One sample is never enough, whatever the grace.
+        return {
+            key for key, (since, last) in excesses.items() if last > since and last - since >= self._grace
+        }

@@ -1,0 +1,106 @@
+"""The chargeback counters. docs/chargeback.md states the method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nearfit.exporter.bookings import Who
+from nearfit.exporter.frame import Row
+from nearfit.exporter.usage import GpuUse
+from nearfit.host.gpus import Reading
+from nearfit.host.pod_logs import Names
+
+# A container's counters go on from where they were if it is back on the GPU within this time.
+_LINGER_SECONDS = 300
+
+
+@dataclass(slots=True)
+class _Account:
+    seen: float
+    unnamed_id: str | None
+    assigned: float | None = None
+    busy: float | None = None
+    energy: float | None = None
+
+
+def _plus(total: float | None, part: float | None) -> float | None:
+    return total if part is None else (total or 0) + part
+
+
+class Accounts:
+    """One GPU's."""
+
+    def __init__(self, longest_gap: float) -> None:
+        self._longest_gap = longest_gap
+        self._accounts: dict[Who, _Account] = {}
+        self._last: Reading | None = None
+        self._charged: float | None = None
+
+    def charge(self, rows: Sequence[Row], use: GpuUse | None, names: Names, now: float) -> None:
+        """Adds what has happened since the last call, and fills in the rows' counters."""
+        self._take_names(names)
+        seconds, joules = self._since_last(use.reading if use else None)
+        weights = _energy_weights(rows, use) if use and joules is not None else [None] * len(rows)
+        for row, weight in zip(rows, weights, strict=True):
+            account = self._accounts.get(row.who) or self._accounts.setdefault(
+                row.who, _Account(now, row.unnamed_id)
+            )
+            if row.share is not None:
+                held = now - account.seen if account.seen == self._charged else 0
+                account.assigned = (account.assigned or 0) + row.share * held
+            if row.busy is not None:
+                account.busy = (account.busy or 0) + row.busy * seconds
+            if weight is not None and joules is not None:
+                account.energy = (account.energy or 0) + weight * joules
+            account.seen = now
+            if not row.unnamed_id:
+                row.assigned_seconds, row.busy_seconds, row.energy = (
+                    account.assigned,
+                    account.busy,
+                    account.energy,
+                )
+        self._charged = now
+        if len(self._accounts) > len(rows):
+            self._accounts = {
+                who: account
+                for who, account in self._accounts.items()
+                if account.seen == now
+                or (now - account.seen < _LINGER_SECONDS and (not who.pod_uid or who.pod_uid in names.pods))
+            }
+
+    def _take_names(self, names: Names) -> None:
+        """What a container used under its ID goes to its name."""
+        for who in [who for who, account in self._accounts.items() if account.unnamed_id in names.containers]:
+            early = self._accounts.pop(who)
+            named = Who.of(*names.containers[early.unnamed_id or ""], names)
+            account = self._accounts.setdefault(named, _Account(early.seen, None))
+            account.busy, account.energy = (
+                _plus(account.busy, early.busy),
+                _plus(account.energy, early.energy),
+            )
+
+    def _since_last(self, reading: Reading | None) -> tuple[float, float | None]:
+        """The seconds and joules that this reading stands for. Nothing is guessed across a gap."""
+        last, self._last = self._last, reading
+        if reading is None:
+            return 0, None
+        seconds = reading.taken - last.taken if last else 0
+        if seconds > self._longest_gap:
+            seconds = 0
+        if (energy := reading.values.get("energy_joules_total")) is not None:
+            before = last.values.get("energy_joules_total", energy) if last and seconds else energy
+            # The driver's counter starts again when it is reloaded.
+            return seconds, max(0, energy - before)
+        power = reading.values.get("power_watts")
+        return seconds, None if power is None else power * seconds
+
+
+def _energy_weights(rows: Sequence[Row], use: GpuUse) -> list[float | None]:
+    """By busy time, or while the GPU is idle by booking. What is unknown or unresolved is nobody's."""
+    known = [row.busy for row in rows if row.busy is not None]
+    busy = sum(known) + sum(process.busy or 0 for process in use.unresolved) / 100
+    if len(known) < len(rows):
+        busy = max(busy, use.reading.values.get("utilization_ratio", 1))
+    booked = max(1, sum(row.share or 0 for row in rows))
+    return [
+        None if row.busy is None else row.busy / busy if busy else (row.share or 0) / booked for row in rows
+    ]

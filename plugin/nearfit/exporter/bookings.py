@@ -1,0 +1,82 @@
+"""Who is entitled to each GPU, whichever plugin said so."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nearfit.core.books import Books, Holding
+from nearfit.core.machine import Gpu
+from nearfit.core.units import WHOLE_PERCENT, GpuUuid, PodUid
+from nearfit.host.pod_logs import Names, PodName
+
+
+class Who(NamedTuple):
+    """A container's labels. All are empty for use outside any pod."""
+
+    namespace: str = ""
+    pod: str = ""
+    pod_uid: str = ""
+    container: str = ""
+
+    @classmethod
+    def of(cls, pod: PodUid, container: str, names: Names) -> "Who":
+        return cls(*names.pods.get(pod, PodName()), pod, container)
+
+
+class Booking(NamedTuple):
+    memory: int | None
+    """None where it is not booked by size, as under time-slicing."""
+    compute: float
+    share: float
+    """How much of the GPU it is charged for."""
+    whole: bool = False
+    holding: Holding | None = None
+    """For a slice that this node granted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bookings:
+    on_gpu: Mapping[GpuUuid, Mapping[Who, Booking]] = field(default_factory=dict)
+    unknown_gpus: Set[GpuUuid] = frozenset()
+    """Others may have a right to these that we cannot see."""
+    opaque: Set[Who] = frozenset()
+    """They hold something of a GPU plugin whose IDs do not say which GPU."""
+
+
+def whole(gpu: Gpu) -> Booking:
+    return Booking(gpu.memory, 1, 1, whole=True)
+
+
+def charged_once(bookings: dict[Who, Booking], pod_shares: Mapping[str, float]) -> dict[Who, Booking]:
+    """Init containers reuse their pod's room, so its containers' shares are scaled to add up to the pod's."""
+    sums: dict[str, float] = {}
+    for who, booking in bookings.items():
+        sums[who.pod_uid] = sums.get(who.pod_uid, 0) + booking.share
+    return {
+        who: booking._replace(share=booking.share * pod_shares.get(who.pod_uid, 1) / sums[who.pod_uid])
+        for who, booking in bookings.items()
+        if sums[who.pod_uid]
+    }
+
+
+def _share(gpu: Gpu, memory: int, percent: int) -> float:
+    return min(1, max(memory / max(1, gpu.allocatable), percent / WHOLE_PERCENT))
+
+
+def from_books(books: Books, names: Names) -> Bookings:
+    found: dict[GpuUuid, dict[Who, Booking]] = {uuid: {} for uuid in books.machine.gpu}
+    shares: dict[GpuUuid, dict[str, float]] = {uuid: {} for uuid in found}
+    for held in books.holdings():
+        if not (gpu := books.machine.gpu.get(held.gpu)):
+            continue
+        booking = whole(gpu)
+        if not held.whole:
+            load = books.pods[held.pod].loads[held.gpu]
+            shares[held.gpu][held.pod] = _share(gpu, load.memory, load.percent)
+            share = _share(gpu, held.memory, held.percent)
+            booking = Booking(held.memory, held.percent / WHOLE_PERCENT, share, holding=held)
+        found[held.gpu][Who.of(held.pod, held.container, names)] = booking
+    return Bookings(
+        {uuid: charged_once(bookings, shares[uuid]) for uuid, bookings in found.items()},
+        {gpu.uuid for gpu in books.machine.gpus if gpu.withheld},
+    )

@@ -1,0 +1,82 @@
+"""The same readings under dcgm-exporter's names, units and labels."""
+
+from nearfit.core.units import MIB
+from nearfit.exporter.exposition import family, labels
+from nearfit.exporter.frame import Frame, GpuFrame
+
+# After DCGM_FI_: the reading, how many of DCGM's unit make one of ours, and the help.
+SERIES = {
+    "DEV_SM_CLOCK": ("sm_clock_hertz", 1e-6, "The multiprocessors' clock, in MHz."),
+    "DEV_MEM_CLOCK": ("memory_clock_hertz", 1e-6, "The memory's clock, in MHz."),
+    "DEV_GPU_TEMP": ("temperature_celsius", 1, "The GPU's temperature, in degrees Celsius."),
+    "DEV_MEMORY_TEMP": ("memory_temperature_celsius", 1, "Its memory's temperature, in degrees Celsius."),
+    "DEV_POWER_USAGE": ("power_watts", 1, "The power that it draws, in W."),
+    "DEV_TOTAL_ENERGY_CONSUMPTION": (
+        "energy_joules_total",
+        1000,
+        "Energy since the driver was loaded, in mJ.",
+    ),
+    "DEV_GPU_UTIL": ("utilization_ratio", 100, "Percent of time in which any kernel ran."),
+    "DEV_MEM_COPY_UTIL": ("memory_utilization_ratio", 100, "Percent of time in which memory was accessed."),
+    "DEV_ENC_UTIL": ("encoder_utilization_ratio", 100, "How busy the video encoder is, in percent."),
+    "DEV_DEC_UTIL": ("decoder_utilization_ratio", 100, "How busy the video decoder is, in percent."),
+    "DEV_FB_USED": ("memory_used_bytes", 1 / MIB, "Memory in use, in MiB."),
+    "DEV_FB_FREE": ("memory_free_bytes", 1 / MIB, "Memory that is neither used nor reserved, in MiB."),
+    "DEV_FB_RESERVED": ("memory_reserved_bytes", 1 / MIB, "Memory that the driver keeps, in MiB."),
+    "DEV_XID_ERRORS": ("last_xid", 1, "The code of the latest Xid event, or 0."),
+    "DEV_PCIE_REPLAY_COUNTER": ("pcie_replays_total", 1, "PCIe packets sent again."),
+    "DEV_CORRECTABLE_REMAPPED_ROWS": (
+        "remapped_corrected_rows_total",
+        1,
+        "Rows replaced after corrected errors.",
+    ),
+    "DEV_UNCORRECTABLE_REMAPPED_ROWS": (
+        "remapped_uncorrected_rows_total",
+        1,
+        "Rows replaced after other errors.",
+    ),
+    "DEV_ROW_REMAP_FAILURE": ("remap_failed", 1, "1 if a row could not be replaced."),
+    "DEV_VGPU_LICENSE_STATUS": ("vgpu_licensed", 1, "1 if a vGPU feature is licensed."),
+    "PROF_GR_ENGINE_ACTIVE": ("engine_active_ratio", 1, "The share of time in which the engine was active."),
+    "PROF_PIPE_TENSOR_ACTIVE": ("tensor_active_ratio", 1, "The share of time spent on tensor operations."),
+    "PROF_DRAM_ACTIVE": ("dram_active_ratio", 1, "The share of the memory's bandwidth in use."),
+    "PROF_PCIE_TX_BYTES": ("pcie_tx_bytes_per_second", 1, "Bytes sent over PCIe each second."),
+    "PROF_PCIE_RX_BYTES": ("pcie_rx_bytes_per_second", 1, "Bytes received over PCIe each second."),
+}
+
+
+def render(frame: Frame, hostname: str) -> str:
+    gpus = [
+        (_labels(found, frame.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
+        for found in frame.gpus
+    ]
+    return "".join(
+        family(
+            f"DCGM_FI_{name}",
+            help,
+            [(key, round(values[reading] * scale, 6)) for key, values in gpus if reading in values],
+            counter=reading.endswith("_total"),
+        )
+        for name, (reading, scale, help) in SERIES.items()
+    )
+
+
+def _labels(found: GpuFrame, driver: str, hostname: str) -> str:
+    gpu = found.gpu
+    pairs = {
+        "gpu": gpu.index,
+        "UUID": gpu.uuid,
+        "pci_bus_id": found.bus_id,
+        "device": f"nvidia{gpu.index if gpu.minor is None else gpu.minor}",
+        "modelName": gpu.name,
+        # dcgm-exporter has spelt it both ways.
+        "Hostname": hostname,
+        "hostname": hostname,
+        "DCGM_FI_DRIVER_VERSION": driver,
+    }
+    # These are the whole GPU's values, so they are a pod's only while it is the one holder.
+    holders = [row for row in found.rows if row.granted]
+    if len({(row.who.namespace, row.who.pod) for row in holders}) == 1:
+        who = max(holders, key=lambda row: bool(row.processes)).who
+        pairs |= {"namespace": who.namespace, "pod": who.pod, "container": who.container}
+    return labels(**pairs)

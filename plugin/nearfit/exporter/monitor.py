@@ -1,0 +1,196 @@
+"""Joins the books, the samples and the names into a frame, once for each sample interval."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+from typing import Protocol
+
+from nearfit.config.settings import Settings
+from nearfit.core.books import Books, Holding
+from nearfit.core.limits import InForce, Limit, Watchdog
+from nearfit.core.machine import Gpu
+from nearfit.core.units import WHOLE_PERCENT, GpuUuid, PodUid
+from nearfit.exporter.accounts import Accounts
+from nearfit.exporter.bookings import Booking, Bookings, Who
+from nearfit.exporter.frame import Frame, GpuFrame, NumaFrame, PodFrame, Row, join
+from nearfit.exporter.pages import Pages
+from nearfit.exporter.usage import GpuUse, Usage
+from nearfit.host.gpus import GpuSource, Reading
+from nearfit.host.pod_logs import NameBook, Names
+from nearfit.kube.pods import NodePods
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PERIOD = 1.0
+# Samples are taken on the beat. A frame made a little after it has them all.
+_AFTER_THE_BEAT = 0.3
+_STUCK_SECONDS = 120
+
+
+class View(Protocol):
+    """Where grants come from: the node's own ledger, or other plugins."""
+
+    @property
+    def has_ledger(self) -> bool: ...
+    def books(self) -> Books: ...
+    def bookings(self, books: Books, names: Names, live: Set[PodUid]) -> Bookings: ...
+    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce: ...
+    def sources(self) -> Mapping[str, bool]: ...
+    def warnings(self) -> Iterable[str]: ...
+
+
+class Monitor:
+    def __init__(
+        self, settings: Settings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
+    ) -> None:
+        self._settings, self._source, self._usage, self._view, self._api = settings, source, usage, view, api
+        self._names = NameBook(settings.log_root)
+        self._pages = Pages(settings.cgroup_root, settings.sample_interval)
+        self._accounts: dict[GpuUuid, Accounts] = {}
+        self._watchdog: Watchdog[tuple[GpuUuid, Who]] = Watchdog(settings.overrun_grace, usage.fresh_for)
+        self._measuring = threading.Lock()
+        self._measure()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="monitor", daemon=True).start()
+
+    def frame(self) -> Frame:
+        """The latest. A new grant shows at once, unless that means waiting long for the monitor's thread."""
+        if (
+            self._view.has_ledger
+            and self._view.books() is not self._books
+            and self._measuring.acquire(timeout=1)
+        ):
+            try:
+                self._measure()
+            finally:
+                self._measuring.release()
+        return self._frame
+
+    def not_alive(self) -> list[str]:
+        silent = time.monotonic() - self._measured
+        return [f"the metrics have not been updated for {silent:.0f} s"] if silent > _STUCK_SECONDS else []
+
+    def _run(self) -> None:
+        period = min(self._settings.sample_interval, _LONGEST_PERIOD)
+        while True:
+            time.sleep(period - (time.monotonic() - _AFTER_THE_BEAT * period) % period)
+            try:
+                with self._measuring:
+                    self._measure()
+            except Exception:
+                log.exception("updating the metrics failed")
+
+    def _measure(self) -> None:
+        books, names, census, now = (
+            self._view.books(),
+            self._names.read(),
+            self._source.census,
+            time.monotonic(),
+        )
+        self._pages.look()
+        bookings = self._view.bookings(books, names, self._pages.live.keys())
+        gpus = [self._gpu(gpu, books, bookings, names, now) for gpu in books.machine.gpus]
+        self._watch(gpus)
+        sources = {
+            "gpus": census.complete,
+            "cgroups": not self._pages.error,
+            "logs": bool(names.pods) or not self._pages.live,
+            **({"api_server": not self._api.error} if self._api else {}),
+            **self._view.sources(),
+        }
+        self._frame = Frame(
+            gpus,
+            self._numa(books),
+            self._pods(books, gpus, bookings, names),
+            sorted(census.unreadable.keys() - {gpu.index for gpu in books.machine.gpus}),
+            sources,
+            list(self._view.warnings()),
+            census.driver,
+            len(books.waiting) if self._view.has_ledger else None,
+        )
+        self._books, self._measured = books, now
+
+    def _gpu(self, gpu: Gpu, books: Books, bookings: Bookings, names: Names, now: float) -> GpuFrame:
+        latest = self._usage.latest.get(gpu.uuid)
+        use = latest if latest and self._usage.is_current(latest) else None
+        rows, booked = join(gpu, bookings, use, names), bookings.on_gpu.get(gpu.uuid, {})
+        if gpu.uuid not in self._accounts:
+            self._accounts[gpu.uuid] = Accounts(self._usage.fresh_for)
+        self._accounts[gpu.uuid].charge(rows, use, names, now)
+        for row in rows:
+            if booking := booked.get(row.who):
+                row.limits = self._limits(row, booking, use)
+        frame = GpuFrame(gpu, rows, *self._assigned(gpu, books, bookings))
+        frame.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
+        if (device := self._source.census.devices.get(gpu.index)) and device.uuid == gpu.uuid:
+            frame.bus_id, frame.mig = device.bus_id, device.mig
+        if latest:
+            frame.taken, frame.samples = latest.reading.taken, latest.samples
+        if use:
+            frame.values, frame.failures = use.reading.values, use.reading.failures
+            frame.processes_reliable, frame.unresolved = use.reading.processes_reliable, use.unresolved
+        return frame
+
+    def _assigned(self, gpu: Gpu, books: Books, bookings: Bookings) -> tuple[int | None, float | None]:
+        sized = gpu.memory is not None or gpu.allocatable > 0
+        if self._view.has_ledger:
+            load = books.load(gpu.uuid)
+            return load.memory if sized else None, load.percent / WHOLE_PERCENT
+        share = min(1, sum(booking.share for booking in bookings.on_gpu.get(gpu.uuid, {}).values()))
+        if not share and (gpu.uuid in bookings.unknown_gpus or bookings.opaque):
+            return None, None
+        return round(share * gpu.allocatable) if sized else None, share
+
+    def _limits(self, row: Row, booking: Booking, use: GpuUse | None) -> InForce:
+        if booking.whole:
+            return InForce(Limit.DEVICE, Limit.DEVICE)
+        if booking.holding is None or use is None:
+            return InForce()
+        all_mps = bool(row.processes) and all(process.mps for process in row.processes)
+        found = self._view.in_force(booking.holding, use.reading, all_mps)
+        if found.memory is Limit.NONE and row.memory_used is not None and use.reading.processes_reliable:
+            return replace(found, memory=Limit.EVICTION if self._settings.evict_overruns else Limit.WATCHDOG)
+        return found
+
+    def _watch(self, gpus: list[GpuFrame]) -> None:
+        watched, over = [], {}
+        for frame in gpus:
+            for row in frame.rows if frame.processes_reliable and frame.taken is not None else ():
+                if row.memory_limit is not None and row.memory_used is not None:
+                    watched.append(((frame.gpu.uuid, row.who), row))
+                    if row.memory_used > row.memory_limit:
+                        over[frame.gpu.uuid, row.who] = frame.taken or 0
+        overruns = self._watchdog.overruns(over)
+        for key, row in watched:
+            row.overrun = key in overruns
+
+    def _numa(self, books: Books) -> list[NumaFrame]:
+        frames = []
+        for node in books.machine.numa:
+            frames.append(frame := NumaFrame(node.id, node.total, node.hugepages, node.has_host_memory))
+            if self._view.has_ledger:
+                frame.reserved, frame.allocatable = node.reserved, node.allocatable
+                frame.assigned, frame.free = books.numa_assigned[node.id], books.numa_free[node.id]
+        return frames
+
+    def _pods(self, books: Books, gpus: list[GpuFrame], bookings: Bookings, names: Names) -> list[PodFrame]:
+        """Those that hold or use something of ours."""
+        containers = (*(row.who for frame in gpus for row in frame.rows), *bookings.opaque)
+        pods = dict.fromkeys([*books.pods, *(PodUid(who.pod_uid) for who in containers if who.pod_uid)])
+        used, keys = self._pages.used(pods), self._settings.pod_labels
+        shown = {node.id for node in books.machine.numa if node.has_host_memory}
+        frames = []
+        for pod in pods:
+            seen = self._api.get(pod) if self._api and keys else None
+            frames.append(
+                PodFrame(
+                    Who.of(pod, "", names),
+                    dict(books.pods[pod].numa) if pod in books.pods else {},
+                    {node: size for node, size in used.get(pod, {}).items() if size or node in shown},
+                    {keys[key]: seen.labels[key] for key in keys if key in seen.labels} if seen else None,
+                )
+            )
+        return frames

@@ -1,0 +1,54 @@
+"""What the exporter serves."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from nearfit.config.settings import Settings
+from nearfit.exporter import dcgm, metrics
+from nearfit.exporter.exposition import CONTENT_TYPE
+from nearfit.exporter.frame import Frame
+from nearfit.exporter.server import Page
+from nearfit.host.gpus import Process
+from nearfit.host.procfs import process_name
+
+MOST_PROCESSES = 20
+_MOST_NAMES = 500
+
+
+class Top(msgspec.Struct):
+    """For `nearfit top`. Process names go only to the socket in the state directory, never to the port."""
+
+    frame: Frame
+    names: dict[int, str]
+
+
+def heaviest(processes: list[Process]) -> list[Process]:
+    return sorted(processes, key=lambda process: (-(process.memory or 0), process.pid))[:MOST_PROCESSES]
+
+
+def top(frame: Frame, proc_root: Path) -> Top:
+    listed = [heaviest(row.processes) for found in frame.gpus for row in found.rows]
+    # Each container's heaviest first, in case there are too many to name them all.
+    pids = [row[rank].pid for rank in range(MOST_PROCESSES) for row in listed if rank < len(row)]
+    return Top(frame, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
+
+
+def top_route(frame: Callable[[], Frame], proc_root: Path) -> Callable[[], Page]:
+    return lambda: Page(msgspec.json.encode(top(frame(), proc_root)), "application/json")
+
+
+def metrics_route(
+    settings: Settings, frame: Callable[[], Frame], evictions: Callable[[], int | None] = lambda: None
+) -> Callable[[], Page]:
+    hostname = os.environ.get("NODE_NAME") or socket.gethostname()
+
+    def answer() -> Page:
+        now = frame()
+        text = metrics.render(now, evictions()) + (dcgm.render(now, hostname) if settings.dcgm_names else "")
+        return Page(text.encode(), CONTENT_TYPE)
+
+    return answer

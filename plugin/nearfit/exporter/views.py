@@ -1,0 +1,82 @@
+"""The two places from which the monitor learns of grants."""
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from nearfit.core.books import Books, Holding
+from nearfit.core.errors import NearfitError
+from nearfit.core.limits import InForce
+from nearfit.core.units import PodUid
+from nearfit.exporter.bookings import Bookings, from_books
+from nearfit.host.gpus import Reading
+from nearfit.host.inventory import Inventory
+from nearfit.host.pod_logs import Names
+
+if TYPE_CHECKING:
+    from nearfit.exporter.pod_resources import PodResources
+
+
+@dataclass
+class _Memo:
+    """Bookings change far less often than they are asked for."""
+
+    inputs: tuple[object, ...] = ()
+    bookings: Bookings = field(default_factory=Bookings)
+
+    def get(self, inputs: tuple[object, ...], make: Callable[[], Bookings]) -> Bookings:
+        if inputs != self.inputs:
+            self.inputs, self.bookings = inputs, make()
+        return self.bookings
+
+
+@dataclass
+class LedgerView:
+    """Inside `nearfit node`."""
+
+    books: Callable[[], Books]
+    in_force: Callable[[Holding, Reading, bool], InForce]
+    warnings: Callable[[], Iterable[str]]
+    has_ledger: bool = True
+    _memo: _Memo = field(default_factory=_Memo)
+
+    def bookings(self, books: Books, names: Names, live: Set[PodUid]) -> Bookings:
+        return self._memo.get((books, names), lambda: from_books(books, names))
+
+    def sources(self) -> Mapping[str, bool]:
+        return {}
+
+
+class OtherPluginsView:
+    """The exporter alone."""
+
+    has_ledger = False
+
+    def __init__(self, inventory: Inventory, kubelet: "PodResources") -> None:
+        self._inventory, self._kubelet = inventory, kubelet
+        self._books = Books(inventory.machine(Books()))
+        self._memo = _Memo()
+        self._error = ""
+
+    def books(self) -> Books:
+        try:
+            self._books, self._error = Books(self._inventory.machine(self._books)), ""
+        except NearfitError as error:
+            self._error = str(error)
+        return self._books
+
+    def bookings(self, books: Books, names: Names, live: Set[PodUid]) -> Bookings:
+        inputs = (books.machine, names, set(live), self._kubelet.version)
+        return self._memo.get(inputs, lambda: self._kubelet.bookings(books.machine, names, live))
+
+    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
+        return InForce()
+
+    def sources(self) -> Mapping[str, bool]:
+        return {"pod_resources": not self._kubelet.error}
+
+    def warnings(self) -> Iterable[str]:
+        broken = (
+            f"GPU {gpu.index} is unhealthy: {gpu.fault}." for gpu in self._books.machine.gpus if gpu.fault
+        )
+        return filter(None, [self._error, self._kubelet.error, *self._inventory.troubles(), *broken])

@@ -1,0 +1,1 @@
+"""Every call into NVML. Only the probe process imports these."""

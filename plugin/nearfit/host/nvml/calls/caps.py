@@ -1,0 +1,54 @@
+"""The driver's own memory cap for a cgroup, which it has from R615."""
+
+import os
+import time
+from collections.abc import Mapping
+
+import pynvml
+
+from nearfit.host.nvml.calls.errors import FAILED, UNSUPPORTED, Error, Handle, reason
+
+_RECHECK_SECONDS = 10
+
+
+class Capper:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._tried: dict[tuple[str, int], str] = {}
+        self._recheck_due = 0.0
+
+    def apply(self, wanted: Mapping[str, int], failures: dict[str, str]) -> dict[str, int]:
+        """Returns the caps that were read back as wanted. A cap ends with its cgroup."""
+        if time.monotonic() >= self._recheck_due:
+            self._tried, self._recheck_due = {}, time.monotonic() + _RECHECK_SECONDS
+        tried, unsupported = {}, UNSUPPORTED in self._tried.values()
+        for cap in wanted.items():
+            tried[cap] = (
+                self._tried[cap] if cap in self._tried else UNSUPPORTED if unsupported else self._set(*cap)
+            )
+            unsupported |= tried[cap] == UNSUPPORTED
+            if tried[cap] and os.path.isdir(cap[0]):
+                failures["memory_cap"] = tried[cap]
+        self._tried = tried
+        return dict(cap for cap, failure in tried.items() if not failure)
+
+    def _set(self, cgroup: str, size: int) -> str:
+        """Why it failed, if it did."""
+        try:
+            if self._get(cgroup) != size:
+                limits = pynvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), size, size)
+                pynvml.nvmlDeviceSetMemoryLimits_v1(self._handle, limits)
+                return "" if self._get(cgroup) == size else FAILED
+        except Error as error:
+            return reason(error)
+        return ""
+
+    def _get(self, cgroup: str) -> int | None:
+        limits = pynvml.c_nvmlGetMemoryLimits_v1_t(os.fsencode(cgroup))
+        try:
+            pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, limits)
+        except Error as error:
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:
+                raise
+            return None
+        return int(limits.hardLimit)

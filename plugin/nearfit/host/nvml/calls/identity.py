@@ -1,0 +1,74 @@
+"""What does not change about a GPU: its name, size and links."""
+
+import pynvml
+
+from nearfit.core.units import GpuUuid
+from nearfit.host.gpus import Device
+from nearfit.host.nvml.calls.errors import Error, Handle, if_supported, optional
+from nearfit.host.nvml.messages import Driver
+
+_AFFINITY_WORDS = 16
+_NVSWITCH = 2
+
+
+def start() -> Driver:
+    pynvml.nvmlInit()
+    return Driver(optional(pynvml.nvmlSystemGetDriverVersion) or "", pynvml.nvmlDeviceGetCount())
+
+
+def memory(handle: Handle) -> tuple[int, int, int] | None:
+    """Total, reserved and used. None on a GPU with unified memory."""
+    query = pynvml.nvmlDeviceGetMemoryInfo
+    info = if_supported(query, handle, pynvml.nvmlMemory_v2) or if_supported(query, handle)
+    return (info.total, getattr(info, "reserved", 0), info.used) if info and info.total else None
+
+
+def in_mig_mode(handle: Handle) -> bool:
+    """Now, or after the next reset."""
+    return any(if_supported(pynvml.nvmlDeviceGetMigMode, handle) or ())
+
+
+def identify(index: int) -> tuple[Handle, Device]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    total, reserved, _ = memory(handle) or (None, 0, 0)
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    nvlinks, switch_links = _nvlinks(handle)
+    return handle, Device(
+        index,
+        GpuUuid(pynvml.nvmlDeviceGetUUID(handle)),
+        optional(pynvml.nvmlDeviceGetName, handle) or "",
+        total,
+        reserved,
+        optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        pci.busId if pci else "",
+        _near_nodes(handle),
+        in_mig_mode(handle),
+        nvlinks,
+        switch_links,
+    )
+
+
+def _near_nodes(handle: Handle) -> tuple[int, ...]:
+    words = optional(
+        pynvml.nvmlDeviceGetMemoryAffinity, handle, _AFFINITY_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE
+    )
+    return tuple(64 * i + bit for i, word in enumerate(words or ()) for bit in range(64) if word >> bit & 1)
+
+
+def _nvlinks(handle: Handle) -> tuple[tuple[str, ...], int]:
+    peers, switch_links = [], 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        if optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link) == _NVSWITCH:
+            switch_links += 1
+        elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            peers.append(remote.busId)
+    return tuple(peers), switch_links
+
+
+def pcie_level(a: Handle, b: Handle) -> int | None:
+    try:
+        return int(pynvml.nvmlDeviceGetTopologyCommonAncestor(a, b))
+    except Error:
+        return None

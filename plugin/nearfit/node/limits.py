@@ -1,0 +1,89 @@
+"""The limits that the node sets: the driver's cap on a cgroup, and MPS's on a process."""
+
+from collections.abc import Iterator, Mapping
+
+from nearfit.config.settings import Settings
+from nearfit.core.books import Books, ContainerGrant, Holding
+from nearfit.core.errors import NearfitError
+from nearfit.core.limits import InForce, Limit
+from nearfit.core.units import MIB, GpuUuid, PodUid
+from nearfit.host.cdi import Edits
+from nearfit.host.cgroup_names import container_of
+from nearfit.host.cgroups import PodCgroup
+from nearfit.host.files import list_names
+from nearfit.host.gpus import GpuSource, Reading
+from nearfit.host.pod_logs import NameBook
+
+_PIPES_INSIDE = "/run/nearfit/mps"
+
+
+class Mps:
+    def __init__(self, settings: Settings) -> None:
+        self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
+
+    def edits(self, held: ContainerGrant) -> list[Edits]:
+        if self._pipes is None:
+            return []
+        mounts = {_PIPES_INSIDE: self._pipes} | ({"/dev/shm": self._shm} if self._shm else {})
+        for directory in mounts.values():
+            if not directory.is_dir():
+                raise NearfitError(
+                    f"waiting for MPS: {directory} is not there. Start the MPS control daemon."
+                )
+        # MPS numbers the GPUs as the container sees them.
+        memory = ",".join(f"{index}={held.memory // MIB}M" for index in range(len(held.gpus)))
+        env = [f"CUDA_MPS_PIPE_DIRECTORY={_PIPES_INSIDE}", f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={memory}"]
+        env += [f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={held.percent}"] if held.percent else []
+        binds = [
+            {"hostPath": str(host), "containerPath": inside, "options": ["rw", "bind", "nosuid", "nodev"]}
+            for inside, host in mounts.items()
+        ]
+        return [{"env": env, "mounts": binds}]
+
+
+class Limits:
+    """The keeper's thread updates it, and any thread may ask what is in force."""
+
+    def __init__(self, settings: Settings, source: GpuSource) -> None:
+        self._settings = settings
+        self._source = source
+        self._names = NameBook(settings.log_root)
+        self._cgroups: Mapping[tuple[PodUid, str], list[str]] = {}
+
+    def update(self, books: Books, pods: Mapping[PodUid, PodCgroup]) -> None:
+        """The pod's cgroup is capped as well, since a container's exists only once it has started."""
+        wanted: dict[GpuUuid, dict[str, int]] = {}
+        cgroups: dict[tuple[PodUid, str], list[str]] = {}
+        capped = [g for g in books.pods.values() if g.slices and g.pod in pods and not pods[g.pod].v1]
+        if self._settings.driver_limits and capped:
+            names = self._names.read().containers
+            for grant in capped:
+                path = pods[grant.pod].path
+                for child in sorted(list_names(path)):
+                    if owner := names.get(container_of(child) or ""):
+                        cgroups.setdefault(owner, []).append(f"{path}/{child}")
+                for uuid, load in grant.loads.items():
+                    wanted.setdefault(uuid, {})[path] = load.memory
+                for held in grant.slices:
+                    for uuid in held.gpus:
+                        wanted[uuid] |= dict.fromkeys(
+                            cgroups.get((grant.pod, held.container), ()), held.memory
+                        )
+        self._cgroups, self._source.wanted_caps = cgroups, wanted
+
+    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
+        """Only what was seen to hold: a cap read back, or MPS listing every process of the container."""
+        cgroups = self._cgroups.get((held.pod, held.container), ())
+        capped = cgroups and all(reading.caps.get(cgroup) == held.memory for cgroup in cgroups)
+        mps = all_mps and self._settings.mps_pipe_dir is not None
+        return InForce(
+            Limit.DRIVER if capped else Limit.MPS if mps else Limit.NONE,
+            Limit.MPS if mps and held.percent else Limit.NONE,
+        )
+
+    def troubles(self) -> Iterator[str]:
+        pipes = self._settings.mps_pipe_dir
+        if pipes and not (pipes / "control").exists():
+            yield f"No MPS daemon has its pipes in {pipes}, so containers run without MPS's limits. Start it."
+        if any(r.failures.get("memory_cap") == "error" for r in self._source.readings.values()):
+            yield "The driver refused a memory cap. Run as root, with the host's cgroups at --cgroup-root."

@@ -1,0 +1,142 @@
+"""`nearfit exporter` beside another plugin."""
+
+import re
+import signal
+from itertools import pairwise
+from pathlib import Path
+
+import grpc
+import pytest
+from tests.support.node import GIB
+from tests.support.pod_resources import PodResourcesServer
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
+
+from nearfit.exporter.dcgm import SERIES
+
+
+@pytest.fixture
+def kubelet(rig):
+    server = PodResourcesServer(rig.host.root / "kubelet")
+    yield server
+    server.close()
+
+
+def test_it_learns_whole_gpus_and_replicas_and_shows_each_pods_own_use(rig, kubelet):
+    rig.standin.describe(gpu(0), gpu(1), gpu(2, extra="minor=7"), gpu(3))
+    pids = {name: rig.outsider(name)[1] for name in ("a", "b", "c", "whole", "gke", "hami", "stray")}
+    kubelet.allocatable = [f"{uuid(0)}::{n}" for n in range(4)]
+    for n, name in enumerate("abc"):
+        kubelet.assign(name, f"{uuid(0)}::{n}", resource="nvidia.com/gpu.shared")
+    kubelet.assign("whole", uuid(1), uuid(1))
+    kubelet.assign("gke", "nvidia7")
+    kubelet.assign("hami", f"{uuid(1)}-4")
+    kubelet.assign("stray", "mlx5_0", resource="rdma/hca")
+    load = {"a": (0, 50), "b": (0, 21), "hami": (3, 5), "stray": (3, 5)}
+    rig.standin.also(*(f"proc gpu={g} pid={pids[name]} mem=1G sm={sm}" for name, (g, sm) in load.items()))
+    series = rig.start_exporter().series
+
+    busy = {"a": 0.5, "b": 0.21, "c": 0, "whole": 0, "gke": 0, "hami": 0.05, "stray": 0.05}
+    eventually(lambda: series("container_gpu_utilization_ratio", "pod") == busy)
+    assert series("gpu_utilization_ratio", "gpu")["0"] == 0.71
+    assert series("container_gpu_granted", "pod") == {
+        "a": 1,
+        "b": 1,
+        "c": 1,
+        "whole": 1,
+        "gke": 1,
+        "stray": 0,
+    }
+    assert series("container_gpu_memory_limit_bytes", "pod", "gpu") == {
+        ("whole", "1"): 80 * GIB,
+        ("gke", "2"): 80 * GIB,
+    }
+    assert series("gpu_compute_assigned_ratio", "gpu") == {"0": 0.75, "1": 1, "2": 1}
+    assert series("container_gpu_compute_assigned_ratio", "pod")["a"] == 0.25
+    assert set(series("source_up", "source").values()) == {1}
+    assert not series("numa_memory_assigned_bytes", "numa")
+
+
+def test_it_writes_nothing_but_its_socket_and_runs_without_even_that(rig, kubelet):
+    rig.outsider("a")
+    rig.numa((0, 8, "0", [10]))
+
+    def files():
+        return {path: path.lstat().st_mtime_ns for path in rig.host.root.rglob("*") if path.suffix != ".log"}
+
+    before = files()
+    node = rig.start_exporter(state_dir="/dev/null/state")
+    eventually(lambda: node.series("gpu_power_watts", "gpu"))
+    assert node.is_ready() and node.kill(signal.SIGTERM) == 0
+    assert files() == before
+
+
+def test_a_reply_over_grpcs_default_limit_is_read(rig, kubelet):
+    rig.outsider("a")
+    kubelet.assign("crowd", *(f"{n:0100}" for n in range(45_000)), resource="example.com/unit")
+    kubelet.assign("a", uuid(0))
+    rig.start_exporter()
+    eventually(lambda: rig.node.series("container_gpu_granted", "pod") == {"a": 1})
+
+
+def test_when_the_kubelet_refuses_use_is_still_shown_and_it_is_asked_gently(rig, kubelet):
+    kubelet.refusal = grpc.StatusCode.RESOURCE_EXHAUSTED
+    kubelet.assign("a", uuid(0))
+    rig.standin.also(f"proc gpu=0 pid={rig.outsider('a')[1]} mem=1G")
+    series = rig.start_exporter().series
+
+    eventually(lambda: series("container_gpu_memory_used_bytes", "pod") == {"a": GIB})
+    assert series("source_up", "source")["pod_resources"] == 0
+    assert not series("container_gpu_granted", "pod") and not series("gpu_memory_assigned_bytes", "gpu")
+    kubelet.refusal = None
+    eventually(lambda: rig.outsider("churn") and len(kubelet.calls) >= 3)
+    assert series("container_gpu_granted", "pod") == {"a": 1}
+    assert min(later - earlier for earlier, later in pairwise(kubelet.calls)) >= 2
+
+
+def test_a_pod_made_again_under_its_name_gets_the_grant(rig, kubelet):
+    uids = [rig.outsider("web-0")[0] for _ in range(4)]
+    for uid in uids[:2] + uids[3:]:
+        rig.host.remove_pod(uid)
+    kubelet.assign("web-0", uuid(0))
+    rig.start_exporter()
+    eventually(lambda: rig.node.series("container_gpu_granted", "pod_uid") == {uids[2]: 1})
+
+
+def test_dcgms_names_units_and_labels(rig, kubelet):
+    rig.standin.describe(gpu(0, extra='name="NVIDIA H100" minor=3 temp=61 watts=412'), gpu(1, extra="cc=8.0"))
+    kubelet.assign("train", uuid(0))
+    for n, name in enumerate("ab"):
+        rig.outsider(name)
+        kubelet.assign(name, f"{uuid(1)}::{n}")
+    work = f"proc gpu=0 pid={rig.outsider('train')[1]} mem=2G sm=57 memutil=20 enc=7"
+    rig.standin.also(work)
+    node = rig.start_exporter({"NODE_NAME": "node-1"}, dcgm_names="true")
+
+    def values(index):
+        found = re.findall(
+            rf'^DCGM_FI_(\w+){{gpu="{index}",(.*)}} (\S+)$', node.get("/metrics"), re.MULTILINE
+        )
+        return {name: float(value) for name, _, value in found}, {labels for _, labels, _ in found}
+
+    eventually(lambda: values(0)[0].keys() == SERIES.keys())
+    rig.standin.also(work, "xid gpu=0 code=79")
+    eventually(lambda: values(0)[0]["DEV_XID_ERRORS"] == 79)
+    found, [labels] = values(0)
+    assert labels == (
+        f'UUID="{uuid(0)}",pci_bus_id="00000000:1B:00.0",device="nvidia3",modelName="NVIDIA H100",'
+        'Hostname="node-1",hostname="node-1",DCGM_FI_DRIVER_VERSION="580.65.06",'
+        'namespace="default",pod="train",container="main"'
+    )
+    expected = {"DEV_SM_CLOCK": 1980, "DEV_GPU_TEMP": 61, "DEV_POWER_USAGE": 412, "DEV_GPU_UTIL": 57}
+    expected |= {"DEV_FB_USED": 2048, "DEV_FB_RESERVED": 512, "DEV_FB_FREE": 79360, "DEV_ENC_UTIL": 7}
+    expected |= {"PROF_PIPE_TENSOR_ACTIVE": 0.285, "PROF_DRAM_ACTIVE": 0.2, "PROF_PCIE_TX_BYTES": 57 << 20}
+    assert found.items() >= expected.items()
+    shared, [labels] = values(1)
+    assert "pod=" not in labels
+    assert shared.keys() == {name for name in SERIES if not name.startswith("PROF")}
+
+
+def test_the_manual_lists_every_dcgm_series():
+    manual = (Path(__file__).parents[2] / "docs/exporter.md").read_text()
+    assert set(re.findall(r"`((?:DEV|PROF)_\w+)`", manual)) == set(SERIES)

@@ -1,0 +1,149 @@
+"""The driver's cap, MPS and the watchdog."""
+
+import json
+
+import pytest
+from tests.support.node import COUNT, GIB, MEMORY, PERCENT, WHOLE, nearfit
+from tests.support.waiting import eventually
+
+from nearfit.cli.demo.kubelet import NotStarted
+from nearfit.core.limits import Watchdog
+
+
+def limits(rig):
+    """As both the metric and `status` give them."""
+    exported = {
+        key[0]: key[1:]
+        for key in rig.node.series("container_gpu_limit_info", "pod", "memory", "compute", "gpu")
+    }
+    shown = {g["pod"]: (g["limits"]["memory"], g["limits"]["compute"]) for g in rig.node.status()["grants"]}
+    assert shown == {pod: found[:2] for pod, found in exported.items()}
+    return shown
+
+
+def start_logging_caps(rig, driver="615.10", **flags):
+    rig.standin.driver = driver
+    rig.standin.also()
+    log = rig.host.root / "calls.log"
+    rig.start({"NVML_STANDIN_LOG": str(log)}, **flags)
+    return lambda: [line.split()[1:] for line in log.read_text().splitlines() if line.startswith("limit ")]
+
+
+def test_the_driver_caps_each_container_and_its_pod_once(rig):
+    caps = start_logging_caps(rig)
+    pod = rig.kubelet.admit("a", {"x": {MEMORY: 10}, "y": {MEMORY: 20}})
+    rig.kubelet.start_containers(pod)
+
+    eventually(
+        lambda: (
+            set(rig.node.series("container_gpu_limit_info", "container", "memory"))
+            == {("x", "driver"), ("y", "driver")}
+        )
+    )
+
+    def cgroup(container):
+        own = (rig.host.root / f"proc/{pod.pids[container]}/cgroup").read_text().strip()
+        return own.replace("0::", str(rig.host.root / "cgroup"))
+
+    expected = {cgroup("x"): 10, cgroup("y"): 20, str(rig.host.cgroup(pod.uid)): 30}
+    assert sorted(caps()) == sorted(
+        ["0", str(gib * GIB), str(gib * GIB), path] for path, gib in expected.items()
+    )
+    assert " driver " in nearfit("status", "--state-dir", rig.host.state).stdout
+
+
+@pytest.mark.parametrize(
+    ("driver", "line", "reason"),
+    [
+        ("580.65", "", "unsupported"),
+        ("615.10", "fail call=nvmlDeviceSetMemoryLimits code=4", "error"),
+        ("615.10", "fail call=nvmlDeviceGetMemoryLimits code=6", "error"),
+    ],
+)
+def test_a_cap_that_was_not_read_back_is_not_reported(rig, driver, line, reason):
+    rig.standin.base.append(line)
+    start_logging_caps(rig, driver, whole_gpus="1")
+    rig.run("a", {MEMORY: 10})
+    rig.run("whole", {WHOLE: 1})
+
+    eventually(lambda: ("memory_cap", reason) in rig.node.series("gpu_query_failing", "query", "reason"))
+    eventually(lambda: limits(rig) == {"a": ("watchdog", "none"), "whole": ("device", "device")})
+    eventually(
+        lambda: any("refused a memory cap" in w for w in rig.node.status()["warnings"]) == (reason == "error")
+    )
+
+
+@pytest.mark.parametrize(("setting", "capped"), [("true", 2), ("false", 0)])
+def test_the_drivers_cap_can_be_turned_off(desk, setting, capped):
+    desk.start(driver_limits=setting)
+    desk.run("a", {MEMORY: 10})
+    desk.tick()
+    assert sum(map(len, desk.source.wanted_caps.values())) == capped
+
+
+def test_mps_is_reported_only_while_every_process_is_its_client(rig):
+    pipes = rig.host.root / "mps"
+    rig.start(mps_pipe_dir=pipes, mps_shm_dir=rig.host.root)
+    pod = rig.kubelet.admit("a", {"main": {MEMORY: 20, PERCENT: 50, COUNT: 2}})
+    with pytest.raises(NotStarted, match="waiting for MPS"):
+        rig.kubelet.start_containers(pod)
+    assert any("No MPS daemon" in warning for warning in eventually(lambda: rig.node.status()["warnings"]))
+    pipes.mkdir()
+    rig.kubelet.start_containers(pod)
+
+    env = pod.env["main"]
+    assert (env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"], env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"]) == (
+        "0=10240M,1=10240M",
+        "25",
+    )
+    mounts = json.loads(next(rig.host.cdi.iterdir()).read_text())["devices"][0]["containerEdits"]["mounts"]
+    assert {m["containerPath"]: m["hostPath"] for m in mounts} == {
+        env["CUDA_MPS_PIPE_DIRECTORY"]: str(pipes),
+        "/dev/shm": str(rig.host.root),
+    }
+    clients = [f"proc gpu={index} pid={pod.pids['main']} mem=1G type=mps" for index in (0, 1)]
+    rig.standin.also(*clients)
+    eventually(lambda: limits(rig) == {"a": ("mps", "mps")})
+    rig.standin.also(*clients, f"proc gpu=1 pid={rig.host.add_process(pod.uid, 'a', 'main', {})} mem=1G")
+    eventually(lambda: limits(rig) == {"a": ("watchdog", "none")})
+
+
+def test_an_overrun_shows_and_ends_and_missing_data_is_neither(rig):
+    rig.start(overrun_grace="500ms")
+    pid = rig.run("a", {MEMORY: 10}).pids["main"]
+    over = f"proc gpu=0 pid={pid} mem=11G"
+
+    def overrun():
+        return rig.node.series("container_gpu_memory_overrun", "pod")
+
+    rig.standin.also(over)
+    eventually(
+        lambda: (
+            overrun() == {"a": 1} and "uses 11264 MiB of GPU 0, and booked 10240" in rig.node.log.read_text()
+        )
+    )
+    rig.standin.also(over, "proc gpu=0 pid=0")
+    eventually(lambda: overrun() == {} and limits(rig) == {"a": ("none", "none")})
+    rig.standin.also(f"proc gpu=0 pid={pid} mem=10G")
+    eventually(lambda: overrun() == {"a": 0})
+
+
+@pytest.mark.parametrize(
+    ("samples", "first"),
+    [
+        (range(10), 3),
+        ([0, 1, 2, None, 4, 5, 6, 7], 7),
+        ([0, 0, 0, 0, 0, 0], None),
+        ([0, 1, 60, 61, 62, 63], 63),
+    ],
+    ids=["steady", "a dip or no data", "one sample seen often", "a gap"],
+)
+def test_the_watchdog_needs_an_unbroken_excess(samples, first):
+    watchdog = Watchdog(grace=3, longest_gap=5)
+    fired = [at for at in samples if watchdog.overruns({} if at is None else {"a": at})]
+    assert next(iter(fired), None) == first
+
+
+def test_one_sample_is_never_an_overrun():
+    watchdog = Watchdog(grace=0, longest_gap=5)
+    assert [watchdog.overruns({"a": at}) for at in (0, 0, 1)] == [set(), set(), {"a"}]
