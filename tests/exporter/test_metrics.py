@@ -209,7 +209,7 @@ def test_a_scrape_is_compressed_for_a_client_that_asks(rig):
 
 @given(st.text(st.characters()))
 def test_any_label_value_survives_the_exposition(text):
-    [parsed] = text_string_to_metric_families(family("m", "help", [(labels(a=text, b="x"), True)]))
+    [parsed] = text_string_to_metric_families("".join(family("m", "help", [(labels(a=text, b="x"), True)])))
     assert [(s.labels, s.value) for s in parsed.samples] == [
         ({"a": text.encode(errors="replace").decode(), "b": "x"}, 1)
     ]

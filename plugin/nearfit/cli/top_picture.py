@@ -131,4 +131,4 @@ def _numa(frame: Frame, blocks: str) -> Iterator[Text]:
             booked = f"{'-' if node.assigned is None else in_gib(node.assigned)}/{in_gib(size)}"
             used = sum(pod.used.get(node.id, 0) for pod in frame.pods) if frame.sources["cgroups"] else None
             line = _bars("", blocks, size, (node.assigned, booked), (used, _size(used)))
-            yield Text(f"NUMA {node.id}".ljust(10), "bold") + line[10:]
+            yield Text.assemble((f"NUMA {node.id}".ljust(10), "bold"), line[10:])

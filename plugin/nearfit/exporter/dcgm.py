@@ -45,20 +45,16 @@ SERIES = {
 }
 
 
-def render(frame: Frame, hostname: str) -> str:
+def render(frame: Frame, hostname: str) -> list[str]:
     gpus = [
         (_labels(found, frame.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
         for found in frame.gpus
     ]
-    return "".join(
-        family(
-            f"DCGM_FI_{name}",
-            help,
-            [(key, round(values[reading] * scale, 6)) for key, values in gpus if reading in values],
-            counter=reading.endswith("_total"),
-        )
-        for name, (reading, scale, help) in SERIES.items()
-    )
+    pieces = []
+    for name, (reading, scale, help) in SERIES.items():
+        samples = [(key, round(values[reading] * scale, 6)) for key, values in gpus if reading in values]
+        pieces += family(f"DCGM_FI_{name}", help, samples, counter=reading.endswith("_total"))
+    return pieces
 
 
 def _labels(found: GpuFrame, driver: str, hostname: str) -> str:

@@ -4,7 +4,7 @@ prometheus-client sorts and escapes the labels of every line. A container has a 
 labels, so writing them once is several times faster. The tests parse the result with that library.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -17,18 +17,29 @@ def labels(**pairs: object) -> str:
 
 
 def escape(text: str) -> str:
-    if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:
-        return text
-    text = text.encode(errors="replace").decode()
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()
     return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
 
 
-def family(name: str, help: str, samples: Iterable[Sample], *, counter: bool = False) -> str:
+def family(name: str, help: str, samples: Iterable[Sample], *, counter: bool = False) -> list[str]:
+    pairs = list(samples)
+    return column(name, help, [key for key, _ in pairs], [value for _, value in pairs], counter=counter)
+
+
+def column(
+    name: str, help: str, keys: Sequence[str], values: Sequence[float | None], *, counter: bool = False
+) -> list[str]:
+    """Pieces to be joined once. No line is made on its own, which would copy its labels one more time."""
+    if None in values:
+        keys = [key for key, value in zip(keys, values, strict=True) if value is not None]
+    opening, closing = ("{", "}") if any(keys) else ("", "")
     # Adding 0 turns a bool into a number.
-    lines = [
-        f"{name}{{{pairs}}} {value + 0}\n" if pairs else f"{name} {value + 0}\n"
-        for pairs, value in samples
-        if value is not None
-    ]
+    numbers = [f"{closing} {value + 0}\n" for value in values if value is not None]
+    if not numbers:
+        return []
+    pieces = [name + opening] * (3 * len(numbers) + 1)
     kind = "counter" if counter or name.endswith("_total") else "gauge"
-    return "".join([f"# HELP {name} {help}\n# TYPE {name} {kind}\n", *lines]) if lines else ""
+    pieces[0] = f"# HELP {name} {help}\n# TYPE {name} {kind}\n"
+    pieces[2::3], pieces[3::3] = keys, numbers
+    return pieces

@@ -1,22 +1,27 @@
 """A frame as series. An unknown value has none, and device series carry no pod labels."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from nearfit.exporter.bookings import Who
-from nearfit.exporter.exposition import Sample, escape, family, labels
+from nearfit.exporter.exposition import Sample, column, escape, family, labels
 from nearfit.exporter.families import CONTAINER, GPU_READINGS, HELP, NUMA
 from nearfit.exporter.frame import Frame, GpuFrame
 
 _Family = tuple[str, Iterable[Sample]]
 
 
-def render(frame: Frame, evictions: int | None = None) -> str:
+def render(frame: Frame, evictions: int | None = None) -> list[str]:
     gpus = [(labels(gpu=found.gpu.index, uuid=found.gpu.uuid), found) for found in frame.gpus]
-    families = [*_devices(frame, gpus), *_health(frame, gpus), *_containers(gpus), *_memory(frame)]
+    families = [*_devices(frame, gpus), *_health(frame, gpus), *_memory(frame)]
     families.append(("overrun_evictions_total", [("", evictions)]))
-    return "".join([family(f"nearfit_{name}", HELP[name], samples) for name, samples in families])
+    pieces = []
+    for name, samples in families:
+        pieces += family(f"nearfit_{name}", HELP[name], samples)
+    for name, keys, values in _containers(gpus):
+        pieces += column(f"nearfit_{name}", HELP[name], keys, values)
+    return pieces
 
 
 def _pod(who: Who) -> str:
@@ -67,14 +72,15 @@ def _health(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]
     yield "pods_waiting", [("", frame.waiting)]
 
 
-def _containers(gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]:
+def _containers(gpus: list[tuple[str, GpuFrame]]) -> Iterator[tuple[str, list[str], Sequence[float | None]]]:
+    """These are most of a scrape, so they come in columns that share one list of labels."""
     rows = [row for _, found in gpus for row in found.rows]
     keys = [f'{_pod(r.who)},container="{escape(r.who.container)}",{key}' for key, f in gpus for r in f.rows]
     for name, (field, _) in CONTAINER.items():
-        yield f"container_gpu_{name}", zip(keys, map(attrgetter(field), rows), strict=True)
+        yield f"container_gpu_{name}", keys, list(map(attrgetter(field), rows))
     limited = [(key, row.limits) for key, row in zip(keys, rows, strict=True) if row.limits]
-    infos = [(f'{key},memory="{limits.memory}",compute="{limits.compute}"', 1) for key, limits in limited]
-    yield "container_gpu_limit_info", infos
+    infos = [f'{key},memory="{limits.memory!s}",compute="{limits.compute!s}"' for key, limits in limited]
+    yield "container_gpu_limit_info", infos, [1] * len(infos)
 
 
 def _memory(frame: Frame) -> Iterator[_Family]:

@@ -48,7 +48,8 @@ def metrics_route(
 
     def answer() -> Page:
         now = frame()
-        text = metrics.render(now, evictions()) + (dcgm.render(now, hostname) if settings.dcgm_names else "")
-        return Page(text.encode(), CONTENT_TYPE)
+        pieces = metrics.render(now, evictions())
+        pieces += dcgm.render(now, hostname) if settings.dcgm_names else []
+        return Page("".join(pieces).encode(), CONTENT_TYPE)
 
     return answer

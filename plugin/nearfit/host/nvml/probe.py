@@ -10,10 +10,11 @@ from itertools import combinations
 
 import msgspec
 
-from nearfit.host.gpus import Caps, Device, Reading, Xid
-from nearfit.host.nvml.calls import events, identity
+from nearfit.host.gpus import Caps, Device, Reading
+from nearfit.host.nvml.calls import identity
 from nearfit.host.nvml.calls.caps import Capper
 from nearfit.host.nvml.calls.errors import Error, Handle, is_lost
+from nearfit.host.nvml.calls.events import Events
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.host.nvml.calls.telemetry import Telemetry
 from nearfit.host.nvml.messages import Message, NoDriver, Topology, Unreadable
@@ -47,8 +48,10 @@ class _Probe:
             self._send(NoDriver(f"NVML did not start: {error}"))
             os._exit(1)
         self._send(driver)
+        events = Events()
+        threading.Thread(target=self._relay, args=(events,), daemon=True).start()
         for index in range(driver.count):
-            threading.Thread(target=self._follow, args=(index,), daemon=True).start()
+            threading.Thread(target=self._follow, args=(index, events), daemon=True).start()
         self._map_topology(driver.count)
 
     def _map_topology(self, count: int) -> None:
@@ -65,11 +68,12 @@ class _Probe:
             self._send(Topology([(a, b, level) for a, b, level in levels if level is not None]))
             tried.update([self._found.get()])
 
-    def _follow(self, index: int) -> None:
-        reported, listening = "", False
+    def _follow(self, index: int, events: Events) -> None:
+        reported = ""
         while True:
             try:
                 handle, device = identity.identify(index)
+                events.add(handle, device.uuid)
             except Error as error:
                 if reported != (reason := f"NVML says: {error}"):
                     self._send(Unreadable(index, reason))
@@ -80,14 +84,11 @@ class _Probe:
                 self._send(device)
                 self._found.put((index, handle))
                 reported = ""
-                if not listening:
-                    listening = True
-                    threading.Thread(target=self._relay_xids, args=(handle, device), daemon=True).start()
                 self._sample(handle, device)
 
-    def _relay_xids(self, handle: Handle, device: Device) -> None:
-        for code in events.xids(handle):
-            self._send(Xid(device.uuid, code))
+    def _relay(self, events: Events) -> None:
+        for xid in events.xids():
+            self._send(xid)
 
     def _sample(self, handle: Handle, device: Device) -> None:
         """Until the GPU enters or leaves MIG mode."""

@@ -57,8 +57,10 @@ class NvmlGpus(GpuSource):
     def _run_probe(self) -> None:
         command = [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", str(self.interval)]
         command += ["profiling"] if self._profiling else []
+        # By default each GPU's thread would get a heap of its own, which never shrinks.
+        env = {"MALLOC_ARENA_MAX": "1", **os.environ}
         self._child = child = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            command, env=env, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         assert child.stdin and child.stdout
         try:
