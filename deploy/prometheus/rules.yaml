@@ -10,10 +10,14 @@ groups:
           description: Its neighbours may run out of memory. Raise its nearfit.io/gpu-memory-gib, or make it use less.
 
       # By pod, so that an init container that has finished does not count as idle.
+      # A pod whose use is not measured, or may be out of sight, is not known to be idle.
       - alert: NearfitIdleBooking
         expr: |
           sum by (instance, namespace, pod) (rate(nearfit_container_gpu_busy_seconds_total[10m]))
             < 0.05 * sum by (instance, namespace, pod) (rate(nearfit_container_gpu_assigned_seconds_total[10m]))
+          unless on (instance, namespace, pod)
+            (nearfit_container_gpu_assigned_seconds_total unless nearfit_container_gpu_busy_seconds_total)
+          unless on (instance) min_over_time(nearfit_gpu_processes_unresolved[10m]) > 0
         for: 1h
         labels: {severity: info}
         annotations:

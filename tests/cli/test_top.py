@@ -9,9 +9,13 @@ import sys
 import termios
 
 from rich.cells import cell_len
+from rich.console import Console
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
 from tests.support.standin import gpu
 from tests.support.waiting import eventually
+
+from nearfit.cli.top import fetch_top
+from nearfit.cli.top_picture import top_lines
 
 
 def top(rig, *args, containing):
@@ -113,3 +117,20 @@ def test_in_a_small_terminal_it_keeps_the_heaviest_and_survives_the_node(rig):
     os.close(ours)
     os.close(theirs)
     assert child.returncode == 0
+
+
+def test_eight_busy_gpus_and_a_warning_fit_24_lines_with_each_hog(rig):
+    rig.standin.describe(*(gpu(i) for i in range(8)))
+    lines = []
+    for index in range(8):
+        lines.append(f"proc gpu={index} pid={rig.outsider(f'large-{index}')[1]} mem=20G sm=2")
+        lines.append(f"proc gpu={index} pid={rig.outsider(f'busy-{index}')[1]} mem=1G sm=97")
+    rig.standin.also(*lines)
+    rig.start_exporter()
+    top(rig, containing="busy-7")
+
+    shown = [line.plain for line in top_lines(fetch_top(rig.host.state), Console(width=80), None, 24)]
+
+    assert len(shown) <= 24
+    assert re.findall(r"default/(\w+-\d)", "\n".join(shown)) == [f"busy-{index}" for index in range(8)]
+    assert "Check --kubelet-dir" in " ".join(" ".join(shown).split())

@@ -73,11 +73,29 @@ def test_nothing_is_guessed_across_a_gap_but_booked_time_goes_on():
     assert meter.step({0: 100}, seconds=60) == {("p0", "main"): (36.5, 2, 200)}
 
 
-def test_a_reloaded_driver_does_not_turn_the_counter_back():
+def test_a_jump_in_the_drivers_energy_counter_is_not_charged():
     meter = Meter(filled(ONE, demand(ask(40))))
+    meter.joules = 9e8
     meter.run(11, {0: 100})
     meter.joules = 0
     assert meter.run(2, {0: 100})["p0", "main"][2] == 1100
+    meter.joules = 9e8
+    assert meter.run(2, {0: 100})["p0", "main"][2] == 1200
+
+
+def test_unknown_use_has_no_counter_and_so_never_reads_as_idleness():
+    meter = Meter(filled(ONE, demand(ask(40))))
+    meter.run(3, {0: 100})
+    assert meter.step({0: None}) == {("p0", "main"): (1.5, None, None)}
+    assert meter.step({0: 100}) == {("p0", "main"): (2, 3, 300)}
+
+
+def test_booked_time_from_before_the_pods_name_is_known_is_kept():
+    meter = Meter(filled(ONE, demand(ask(40))))
+    named, meter.names = meter.names, Names({"other": PodName("ns", "other")}, {})
+    assert meter.run(5, {}) == {("", "main"): (None, None, None)}
+    meter.names = named
+    assert meter.step({})["p0", "main"][0] == 2.5
 
 
 def test_counters_begin_with_the_name_and_include_what_came_before():
@@ -106,8 +124,9 @@ def test_counters_never_fall_and_never_charge_more_energy_than_the_gpu_used(step
     meter, highest = Meter(filled(ONE, demand(ask(70, 10)), demand(ask(5, 90)))), {}
     for busy in steps:
         for key, totals in meter.step(busy).items():
-            totals_now = [total or 0 for total in totals]
-            assert all(a <= b for a, b in zip(highest.get(key, totals_now), totals_now, strict=True))
+            before = highest.get(key, [0, 0, 0])
+            totals_now = [old if new is None else new for old, new in zip(before, totals, strict=True)]
+            assert all(a <= b for a, b in zip(before, totals_now, strict=True))
             highest[key] = totals_now
         assert sum(energy for _, _, energy in highest.values()) <= meter.joules - 100 + 1e-6
 

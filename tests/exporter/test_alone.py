@@ -31,7 +31,7 @@ def test_it_learns_whole_gpus_and_replicas_and_shows_each_pods_own_use(rig, kube
     kubelet.assign("whole", uuid(1), uuid(1))
     kubelet.assign("gke", "nvidia7")
     kubelet.assign("hami", f"{uuid(1)}-4")
-    kubelet.assign("stray", "mlx5_0", resource="rdma/hca")
+    kubelet.assign("stray", "0000:3b:00.2", resource="nvidia.com/hostdev")
     load = {"a": (0, 50), "b": (0, 21), "hami": (3, 5), "stray": (3, 5)}
     rig.standin.also(*(f"proc gpu={g} pid={pids[name]} mem=1G sm={sm}" for name, (g, sm) in load.items()))
     series = rig.start_exporter().series
@@ -140,3 +140,25 @@ def test_dcgms_names_units_and_labels(rig, kubelet):
 def test_the_manual_lists_every_dcgm_series():
     manual = (Path(__file__).parents[2] / "docs/exporter.md").read_text()
     assert set(re.findall(r"`((?:DEV|PROF)_\w+)`", manual)) == set(SERIES)
+
+
+def test_without_logs_a_busy_pod_is_not_shown_as_idle_under_its_name(rig, kubelet):
+    uid, pid = rig.outsider("a")
+    kubelet.assign("a", uuid(0))
+    rig.standin.also(f"proc gpu=0 pid={pid} mem=30G sm=90")
+    series = rig.start_exporter(log_root="/no/such").series
+    eventually(lambda: series("container_gpu_memory_used_bytes", "pod", "pod_uid") == {("", uid): 30 * GIB})
+    assert series("source_up", "source")["logs"] == 0
+
+
+def test_an_odd_name_and_a_mig_gpus_secret_size_cost_only_themselves(rig, kubelet):
+    rig.standin.describe(gpu(0, extra="mig=1"), gpu(1, extra="name=ODD"))
+    rig.standin.also(
+        "fail call=nvmlDeviceGetMemoryInfo gpu=0 code=4",
+        "fail call=nvmlDeviceGetUtilizationRates gpu=0 code=3",
+    )
+    rig.standin.path.write_bytes(rig.standin.path.read_bytes().replace(b"ODD", b"\xf8\x95"))
+    series = rig.start_exporter().series
+    eventually(lambda: len(series("gpu_power_watts", "gpu")) == 2)
+    assert series("gpu_healthy", "uuid") == {uuid(0): 1, uuid(1): 1}
+    assert series("gpu_memory_used_bytes", "gpu") == {"1": 0}

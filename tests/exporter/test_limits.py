@@ -147,3 +147,24 @@ def test_the_watchdog_needs_an_unbroken_excess(samples, first):
 def test_one_sample_is_never_an_overrun():
     watchdog = Watchdog(grace=0, longest_gap=5)
     assert [watchdog.overruns({"a": at}) for at in (0, 0, 1)] == [set(), set(), {"a"}]
+
+
+def test_the_watchdog_is_not_claimed_where_it_cannot_see_or_believe(rig):
+    rig.start(overrun_grace="0")
+    pod = rig.run("a", {MEMORY: 10})
+    pids = pod.pids["main"], rig.outsider("b")[1]
+    for lines in (["proc gpu=0 pid=99999 mem=70G"], [f"proc gpu=0 pid={pid} mem=50G" for pid in pids]):
+        eventually(lambda: limits(rig) == {"a": ("watchdog", "none")})
+        rig.standin.also(*lines)
+        eventually(lambda: limits(rig) == {"a": ("none", "none")})
+        assert not rig.node.series("container_gpu_memory_overrun", "pod")
+        rig.standin.also()
+
+
+def test_a_container_whose_names_crowd_its_id_out_of_the_link_is_still_capped(rig):
+    start_logging_caps(rig)
+    pod = rig.kubelet.admit("p" * 170, {"c" * 60: {MEMORY: 10}})
+    rig.kubelet.start_containers(pod)
+    rig.standin.also(f"proc gpu=0 pid={pod.pids['c' * 60]} mem=3G")
+    eventually(lambda: rig.node.series("container_gpu_memory_used_bytes", "container") == {"c" * 60: 3 * GIB})
+    eventually(lambda: limits(rig) == {pod.name: ("driver", "none")})

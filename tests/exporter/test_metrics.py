@@ -16,6 +16,10 @@ from tests.support.waiting import eventually
 from nearfit.exporter.exposition import family, labels
 from nearfit.exporter.families import HELP
 
+BUSY = [
+    f"container_gpu_{name}" for name in ("utilization_ratio", "busy_seconds_total", "energy_joules_total")
+]
+
 
 def used(rig):
     return rig.node.series("container_gpu_memory_used_bytes", "pod", "container")
@@ -130,12 +134,12 @@ def test_a_gpus_own_readings_are_in_base_units(rig):
         ),
         (
             "fail call=nvmlDeviceGetProcessUtilization gpu=0 code=3",
-            [f"container_gpu_{kind}utilization_ratio" for kind in ("", "encoder_", "decoder_")],
+            [*BUSY, "container_gpu_encoder_utilization_ratio", "container_gpu_decoder_utilization_ratio"],
             ("process_utilization", "unsupported"),
         ),
         (
             "proc gpu=0 pid={worker} sm=250",
-            ["container_gpu_utilization_ratio"],
+            BUSY,
             ("process_utilization", "impossible"),
         ),
         ("proc gpu=0 pid=99999 mem=1G", [], None),

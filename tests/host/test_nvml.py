@@ -128,3 +128,19 @@ def test_a_slow_new_probe_takes_no_gpu_off_the_list(probe, standin):
     os.kill(probes()[0], signal.SIGKILL)
     eventually(lambda: source.census is not first)
     assert source.census == first
+
+
+def test_a_probe_that_reads_some_gpus_is_replaced_only_by_one_that_reads_more(probe, standin, monkeypatch):
+    source = probe(gpu(0), gpu(1), patience=1.5)
+    [first] = probes()
+    well = standin.path.with_name("well.txt")
+    well.write_text(standin.path.read_text())
+
+    standin.also("lost gpu=1", "delay call=nvmlInit ms=600000")
+    trials = set()
+    eventually(lambda: trials.update(set(probes()) - {first}) or len(trials) >= 2)
+    assert first in probes()
+
+    # A new process finds the GPU well, as after a reset that leaves the old handles dead.
+    monkeypatch.setenv("NVML_STANDIN_FILE", str(well))
+    eventually(lambda: first not in probes() and not source.readings[uuid(1)].fault)

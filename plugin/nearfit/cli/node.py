@@ -50,16 +50,15 @@ def run_node(settings: Settings, source: GpuSource, usage: Usage) -> NoReturn:
     plugin = Plugin(settings, keeper)
 
     def warnings() -> list[str]:
-        return [*keeper.problems.current(), *plugin.not_ready()]
+        return [*keeper.problems.current(), *plugin.not_ready(), *filter(None, [overruns.refusal])]
 
     def status() -> Page:
         found = report(ledger.books, read_names(settings.log_root), warnings(), _in_force(monitor.frame()))
         return Page(msgspec.json.encode(found), "application/json")
 
-    monitor = Monitor(
-        settings, source, usage, LedgerView(lambda: ledger.books, limits.in_force, warnings), api
-    )
-    overruns = Overruns(settings, monitor.frame, api, usage.fresh_for)
+    overruns = Overruns(settings, lambda: monitor.frame(), api, usage.fresh_for)  # noqa: PLW0108
+    view = LedgerView(lambda: ledger.books, limits.in_force, overruns.can_evict, warnings)
+    monitor: Monitor = Monitor(settings, source, usage, view, api)
     routes = {
         "/metrics": metrics_route(settings, monitor.frame, lambda: overruns.evictions),
         "/healthz": probe(lambda: [*plugin.not_alive(), *monitor.not_alive()]),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -15,22 +16,36 @@ from nearfit.exporter.routes import MOST_PROCESSES, Top, heaviest
 _WIDTH = 80
 _NAME = 35
 _BAR = 16
-# Containers on each GPU, and processes in each container: from all of them down to what any screen holds.
-_DETAIL = [(1 << 20, 3), (1 << 20, 1), (1 << 20, 0), (5, 0), (2, 0), (1, 0)]
+_ALL = 1 << 20
+_FEWEST_NOTES = 3
+
+
+class _Detail(NamedTuple):
+    containers: int
+    processes: int = 0
+    bars: bool = True
+
+
+_DETAILS = [*(_Detail(_ALL, n) for n in (3, 1, 0)), *(_Detail(n) for n in (5, 2, 1))]
+_DETAILS += [_Detail(n, bars=False) for n in (2, 1)]
 
 
 def top_lines(top: Top, console: Console, only: int | None, height: int | None = None) -> list[Text]:
-    """With a `height`, it leaves out the lightest until the rest fit."""
+    """With a `height`, it leaves out the least telling until the rest fit."""
     blocks = blocks_for(console)
     gpus = [found for found in top.frame.gpus if only in (None, found.gpu.index)]
     notes = [line for text in top.frame.warnings for line in plain(text, "yellow").wrap(console, _WIDTH)]
-    for containers, processes in ([] if only is None else [(1 << 20, MOST_PROCESSES)]) + _DETAIL:
-        lines = [_line("GPU, container, process", "GiB used", "booked", "Busy", "booked", "Limit", "reverse")]
-        for found in gpus:
-            lines += _gpu(found, top, blocks, containers, processes)
-        lines += [*_numa(top.frame, blocks), *notes]
-        if height is None or len(lines) <= height:
+    header = _line("GPU, container, process", "GiB used", "booked", "Busy", "booked", "Limit", "reverse")
+    for detail in ([] if only is None else [_Detail(_ALL, MOST_PROCESSES)]) + _DETAILS:
+        body = [line for found in gpus for line in _gpu(found, top, blocks, detail)]
+        body += _numa(top.frame, blocks)
+        if height is None or 1 + len(body) + len(notes) <= height:
             break
+    if height is not None:
+        notes = notes[: max(_FEWEST_NOTES, height - 1 - len(body))]
+        if len(body) > (room := max(1, height - 1 - len(notes))):
+            body = [*body[: room - 1], Text("More than fits: use --gpu INDEX, or --once.", "dim")]
+    lines = [header, *body, *notes]
     for line in lines:
         line.rstrip()
         line.truncate(min(_WIDTH, console.width), overflow="crop")
@@ -80,20 +95,31 @@ def _title(found: GpuFrame) -> Text:
     return title
 
 
-def _gpu(found: GpuFrame, top: Top, blocks: str, containers: int, processes: int) -> Iterator[Text]:
+def _is_over(row: Row) -> bool:
+    return row.memory_limit is not None and (row.memory_used or 0) > row.memory_limit
+
+
+def _gpu(found: GpuFrame, top: Top, blocks: str, detail: _Detail) -> Iterator[Text]:
     used, busy = found.values.get("memory_used_bytes"), found.values.get("utilization_ratio")
     if not found.rows and not found.unresolved and not busy and (used or 0) < GIB:
         yield _title(found) + Text("  idle" if found.values else "", "dim")
         return
-    yield _title(found)
     size, assigned = found.gpu.allocatable or found.gpu.memory or 0, found.memory_assigned
-    if size:
+    containers, processes, bars = detail
+    hidden = len(found.rows) - containers
+    summary = f"  {_size(used)} GiB  {_percent(busy)}" + (f"  +{hidden} more" if hidden > 0 else "")
+    yield _title(found) + Text("" if bars else summary)
+    if size and bars:
         booked = f"{'?' if assigned is None else in_gib(assigned)}/{in_gib(size)}"
         yield _bars("GiB", blocks, size, (assigned, booked), (used, _size(used)))
-    share = found.compute_assigned
-    yield _bars("compute", blocks, 1, (share, _percent(share)), (busy, _percent(busy)))
-    rows = sorted(found.rows, key=lambda row: (-(row.memory_used or 0), -(row.busy or 0), row.who))
-    for row in rows[:containers]:
+    if bars:
+        share = found.compute_assigned
+        yield _bars("compute", blocks, 1, (share, _percent(share)), (busy, _percent(busy)))
+
+    def weight(row: Row) -> tuple[bool, float]:
+        return _is_over(row), max((row.memory_used or 0) / size if size else 0, row.busy or 0)
+
+    for row in sorted(found.rows, key=weight, reverse=True)[:containers]:
         yield _container(row)
         shown = heaviest(row.processes)[:processes]
         for process in shown:
@@ -103,9 +129,9 @@ def _gpu(found: GpuFrame, top: Top, blocks: str, containers: int, processes: int
             )
         if shown and len(row.processes) > len(shown):
             yield Text(f"    and {len(row.processes) - len(shown)} more processes", "dim")
-    if len(rows) > containers:
-        yield Text(f"  and {len(rows) - containers} more containers; see --gpu {found.gpu.index}", "dim")
-    if found.unresolved:
+    if hidden > 0 and bars:
+        yield Text(f"  and {hidden} more containers; see --gpu {found.gpu.index}", "dim")
+    if found.unresolved and bars:
         memory = sum(process.memory or 0 for process in found.unresolved)
         yield _line(f"  ({len(found.unresolved)} PIDs not found)", _size(memory), "", "", "", style="dim")
 
@@ -115,11 +141,12 @@ def _container(row: Row) -> Text:
     parts = [who.namespace, who.pod or who.pod_uid[:8], who.container]
     name = "/".join(filter(None, parts)) or "(outside any pod)"
     note, style = "" if not row.limits or row.limits.memory is Limit.NONE else str(row.limits.memory), ""
-    if row.memory_used is not None and row.memory_limit is not None and row.memory_used > row.memory_limit:
+    if _is_over(row):
         note, style = f"OVER {note}", "bold red"
     elif row.granted is False:
         note, style = "NO GRANT", "yellow"
     booked = "-" if row.memory_limit is None else in_gib(row.memory_limit)
+    booked = "whole" if row.limits and row.limits.memory is Limit.DEVICE else booked
     share = _percent(row.compute_assigned) if row.compute_assigned else "-"
     return _line(f"  {name}", _size(row.memory_used), booked, _percent(row.busy), share, note, style)
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nearfit.core.units import PodUid
 from nearfit.exporter.bookings import Who
 from nearfit.exporter.frame import Row
 from nearfit.exporter.usage import GpuUse
-from nearfit.host.gpus import Reading
+from nearfit.host.gpus import MOST_WATTS, Reading
 from nearfit.host.pod_logs import Names
 
 # A container's counters go on from where they were if it is back on the GPU within this time.
@@ -41,9 +42,9 @@ class Accounts:
         seconds, joules = self._since_last(use.reading if use else None)
         weights = _energy_weights(rows, use) if use and joules is not None else [None] * len(rows)
         for row, weight in zip(rows, weights, strict=True):
-            account = self._accounts.get(row.who) or self._accounts.setdefault(
-                row.who, _Account(now, row.unnamed_id)
-            )
+            account = self._accounts.get(key := _key(row.who))
+            if account is None:
+                account = self._accounts[key] = _Account(now, row.unnamed_id)
             if row.share is not None:
                 held = now - account.seen if account.seen == self._charged else 0
                 account.assigned = (account.assigned or 0) + row.share * held
@@ -52,12 +53,11 @@ class Accounts:
             if weight is not None and joules is not None:
                 account.energy = (account.energy or 0) + weight * joules
             account.seen = now
-            if not row.unnamed_id:
-                row.assigned_seconds, row.busy_seconds, row.energy = (
-                    account.assigned,
-                    account.busy,
-                    account.energy,
-                )
+            # A counter that stood still while its input was unknown would read as idleness.
+            if not row.unnamed_id and (row.who.pod or not row.who.pod_uid or not names.pods):
+                row.assigned_seconds = account.assigned
+                if row.busy is not None:
+                    row.busy_seconds, row.energy = account.busy, account.energy
         self._charged = now
         if len(self._accounts) > len(rows):
             self._accounts = {
@@ -69,9 +69,11 @@ class Accounts:
 
     def _take_names(self, names: Names) -> None:
         """What a container used under its ID goes to its name."""
-        for who in [who for who, account in self._accounts.items() if account.unnamed_id in names.containers]:
-            early = self._accounts.pop(who)
-            named = Who.of(*names.containers[early.unnamed_id or ""], names)
+        for who, early in [item for item in self._accounts.items() if item[1].unnamed_id]:
+            if not (found := names.container(early.unnamed_id, PodUid(who.pod_uid))):
+                continue
+            del self._accounts[who]
+            named = _key(Who.of(*found, names))
             account = self._accounts.setdefault(named, _Account(early.seen, None))
             account.busy, account.energy = (
                 _plus(account.busy, early.busy),
@@ -86,12 +88,17 @@ class Accounts:
         seconds = reading.taken - last.taken if last else 0
         if seconds > self._longest_gap:
             seconds = 0
-        if (energy := reading.values.get("energy_joules_total")) is not None:
-            before = last.values.get("energy_joules_total", energy) if last and seconds else energy
-            # The driver's counter starts again when it is reloaded.
-            return seconds, max(0, energy - before)
-        power = reading.values.get("power_watts")
+        power, energy = reading.values.get("power_watts"), reading.values.get("energy_joules_total")
+        before = last.values.get("energy_joules_total") if last and seconds else energy
+        # The driver's counter starts again when it is reloaded, and one wrong reading makes two wild steps.
+        if energy is not None and before is not None and 0 <= energy - before <= MOST_WATTS * max(1, seconds):
+            return seconds, energy - before
         return seconds, None if power is None else power * seconds
+
+
+def _key(who: Who) -> Who:
+    """A pod's name may be learnt later than its UID."""
+    return Who("", "", who.pod_uid, who.container) if who.pod_uid else who
 
 
 def _energy_weights(rows: Sequence[Row], use: GpuUse) -> list[float | None]:

@@ -110,8 +110,8 @@ def _ratio(percents: list[int | None]) -> float | None:
 def identify(owner: Owner, names: Names) -> tuple[Who, str | None]:
     """A process's labels, and its container's ID if that is all that is known of it."""
     id_ = owner.container_id
-    if id_ and id_ in names.containers:
-        return Who.of(*names.containers[id_], names), None
+    if found := names.container(id_, owner.pod):
+        return Who.of(*found, names), None
     return (Who.of(owner.pod, (id_ or "")[:_SHORT_ID], names), id_) if owner.pod else (Who(), None)
 
 
@@ -127,12 +127,15 @@ def join(gpu: Gpu, bookings: Bookings, use: GpuUse | None, names: Names) -> list
         processes[who] = [*processes[who], *owned] if who in processes else owned
         if who not in rows:
             rows[who] = Row(who, unnamed_id)
-    # A container that has no name yet may be any of its pod's.
+    # A container that has no name yet may be any of its pod's, or of a pod whose UID is unknown.
     nameless = {row.who.pod_uid for row in rows.values() if row.unnamed_id}
     entitled = _pods((*booked, *bookings.opaque)) if nameless else set()
     for who, row in rows.items():
-        if who in processes or (use.reading.processes_reliable and who.pod_uid not in nameless):
+        mistakable = who.pod_uid in nameless or (nameless and not who.pod_uid)
+        if who in processes or (use.reading.processes_reliable and not mistakable):
             row.measure(processes.get(who, []))
+        if gpu.memory and (row.memory_used or 0) > gpu.memory:
+            row.memory_used = None
         if not row.granted:
             maybe = gpu.uuid in bookings.unknown_gpus or who in bookings.opaque
             maybe |= row.unnamed_id is not None and who.pod_uid in entitled

@@ -27,6 +27,7 @@ _LONGEST_PERIOD = 1.0
 # Samples are taken on the beat. A frame made a little after it has them all.
 _AFTER_THE_BEAT = 0.3
 _STUCK_SECONDS = 120
+_LONGEST_WAIT = 0.5
 
 
 class View(Protocol):
@@ -37,8 +38,17 @@ class View(Protocol):
     def books(self) -> Books: ...
     def bookings(self, books: Books, names: Names, live: Set[PodUid]) -> Bookings: ...
     def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce: ...
+    def can_evict(self, pod: PodUid) -> bool: ...
     def sources(self) -> Mapping[str, bool]: ...
     def warnings(self) -> Iterable[str]: ...
+
+
+def _is_watched(row: Row, booking: Booking, use: GpuUse | None) -> bool:
+    """Only a slice, and only on a sample that can be believed."""
+    if booking.holding is None or use is None or row.memory_used is None:
+        return False
+    believable = use.reading.processes_reliable and use.reading.failures.get("process_memory") != "impossible"
+    return believable and (bool(row.processes) or not use.blind)
 
 
 class Monitor:
@@ -50,23 +60,19 @@ class Monitor:
         self._pages = Pages(settings.cgroup_root, settings.sample_interval)
         self._accounts: dict[GpuUuid, Accounts] = {}
         self._watchdog: Watchdog[tuple[GpuUuid, Who]] = Watchdog(settings.overrun_grace, usage.fresh_for)
-        self._measuring = threading.Lock()
+        self._wake, self._done = threading.Event(), threading.Condition()
         self._measure()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="monitor", daemon=True).start()
 
     def frame(self) -> Frame:
-        """The latest. A new grant shows at once, unless that means waiting long for the monitor's thread."""
-        if (
-            self._view.has_ledger
-            and self._view.books() is not self._books
-            and self._measuring.acquire(timeout=1)
-        ):
-            try:
-                self._measure()
-            finally:
-                self._measuring.release()
+        """The latest. If the books have changed since, it waits a moment for one that shows that."""
+        if self._view.has_ledger and self._view.books() is not self._books:
+            asked = time.monotonic()
+            self._wake.set()
+            with self._done:
+                self._done.wait_for(lambda: self._measured >= asked, _LONGEST_WAIT)
         return self._frame
 
     def not_alive(self) -> list[str]:
@@ -76,20 +82,16 @@ class Monitor:
     def _run(self) -> None:
         period = min(self._settings.sample_interval, _LONGEST_PERIOD)
         while True:
-            time.sleep(period - (time.monotonic() - _AFTER_THE_BEAT * period) % period)
+            self._wake.wait(period - (time.monotonic() - _AFTER_THE_BEAT * period) % period)
+            self._wake.clear()
             try:
-                with self._measuring:
-                    self._measure()
+                self._measure()
             except Exception:
                 log.exception("updating the metrics failed")
 
     def _measure(self) -> None:
-        books, names, census, now = (
-            self._view.books(),
-            self._names.read(),
-            self._source.census,
-            time.monotonic(),
-        )
+        now = time.monotonic()
+        books, names, census = self._view.books(), self._names.read(), self._source.census
         self._pages.look()
         bookings = self._view.bookings(books, names, self._pages.live.keys())
         gpus = [self._gpu(gpu, books, bookings, names, now) for gpu in books.machine.gpus]
@@ -111,7 +113,9 @@ class Monitor:
             census.driver,
             len(books.waiting) if self._view.has_ledger else None,
         )
-        self._books, self._measured = books, now
+        with self._done:
+            self._books, self._measured = books, now
+            self._done.notify_all()
 
     def _gpu(self, gpu: Gpu, books: Books, bookings: Bookings, names: Names, now: float) -> GpuFrame:
         latest = self._usage.latest.get(gpu.uuid)
@@ -123,6 +127,7 @@ class Monitor:
         for row in rows:
             if booking := booked.get(row.who):
                 row.limits = self._limits(row, booking, use)
+                row.overrun = False if _is_watched(row, booking, use) else None
         frame = GpuFrame(gpu, rows, *self._assigned(gpu, books, bookings))
         frame.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
         if (device := self._source.census.devices.get(gpu.index)) and device.uuid == gpu.uuid:
@@ -139,10 +144,11 @@ class Monitor:
         if self._view.has_ledger:
             load = books.load(gpu.uuid)
             return load.memory if sized else None, load.percent / WHOLE_PERCENT
-        share = min(1, sum(booking.share for booking in bookings.on_gpu.get(gpu.uuid, {}).values()))
+        booked = bookings.on_gpu.get(gpu.uuid, {}).values()
+        share = min(1, sum(booking.share for booking in booked))
         if not share and (gpu.uuid in bookings.unknown_gpus or bookings.opaque):
             return None, None
-        return round(share * gpu.allocatable) if sized else None, share
+        return gpu.allocatable * any(booking.whole for booking in booked) if sized else None, share
 
     def _limits(self, row: Row, booking: Booking, use: GpuUse | None) -> InForce:
         if booking.whole:
@@ -151,21 +157,20 @@ class Monitor:
             return InForce()
         all_mps = bool(row.processes) and all(process.mps for process in row.processes)
         found = self._view.in_force(booking.holding, use.reading, all_mps)
-        if found.memory is Limit.NONE and row.memory_used is not None and use.reading.processes_reliable:
-            return replace(found, memory=Limit.EVICTION if self._settings.evict_overruns else Limit.WATCHDOG)
+        if found.memory is Limit.NONE and _is_watched(row, booking, use):
+            evicts = self._view.can_evict(booking.holding.pod)
+            return replace(found, memory=Limit.EVICTION if evicts else Limit.WATCHDOG)
         return found
 
     def _watch(self, gpus: list[GpuFrame]) -> None:
-        watched, over = [], {}
-        for frame in gpus:
-            for row in frame.rows if frame.processes_reliable and frame.taken is not None else ():
-                if row.memory_limit is not None and row.memory_used is not None:
-                    watched.append(((frame.gpu.uuid, row.who), row))
-                    if row.memory_used > row.memory_limit:
-                        over[frame.gpu.uuid, row.who] = frame.taken or 0
-        overruns = self._watchdog.overruns(over)
-        for key, row in watched:
-            row.overrun = key in overruns
+        over = {
+            (frame.gpu.uuid, row.who): (row, frame.taken or 0)
+            for frame in gpus
+            for row in frame.rows
+            if row.overrun is not None and (row.memory_used or 0) > (row.memory_limit or 0)
+        }
+        for key in self._watchdog.overruns({key: taken for key, (_, taken) in over.items()}):
+            over[key][0].overrun = True
 
     def _numa(self, books: Books) -> list[NumaFrame]:
         frames = []

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from nearfit.config.settings import Settings
 from nearfit.core.errors import NearfitError, quote
 from nearfit.core.units import MIB, PodUid
-from nearfit.exporter.bookings import Who
 from nearfit.exporter.frame import Frame
 from nearfit.kube import actions
 from nearfit.kube.pods import NodePods
@@ -25,12 +24,22 @@ class Overruns:
         self, settings: Settings, frame: Callable[[], Frame], api: NodePods | None, fresh_for: float
     ):
         self._settings, self._frame, self._api, self._fresh_for = settings, frame, api, fresh_for
-        self._next_try: dict[Who, float] = {}
-        self._told: set[Who] = set()
+        self._next_try: dict[PodUid, float] = {}
+        self._told: set[PodUid] = set()
         self.evictions = 0
+        self.refusal = ""
+        """Set from when the API server forbids an eviction until it allows one."""
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="overruns", daemon=True).start()
+
+    def can_evict(self, uid: PodUid) -> bool:
+        return self._should_evict(uid) and not self.refusal and not (self._api and self._api.error)
+
+    def _should_evict(self, uid: PodUid) -> bool:
+        """Evicting a static pod would only remove its mirror."""
+        pod = self._api.get(uid) if self._api and self._settings.evict_overruns else None
+        return pod is not None and pod.api_uid == uid
 
     def _run(self) -> None:
         while True:
@@ -42,18 +51,18 @@ class Overruns:
 
     def act(self) -> None:
         found = self._current()
-        self._next_try = {who: due for who, due in self._next_try.items() if who in found}
+        self._next_try = {uid: due for uid, due in self._next_try.items() if uid in found}
         self._told &= found.keys()
-        for who, message in found.items():
-            if who not in self._next_try:
-                log.warning("pod %s: %s", who.pod_uid, message)
-            if time.monotonic() >= self._next_try.get(who, 0):
-                done = self._respond(who, message)
-                self._next_try[who] = float("inf") if done else time.monotonic() + _RETRY_SECONDS
+        for uid, message in found.items():
+            if uid not in self._next_try:
+                log.warning("pod %s: %s", uid, message)
+            if time.monotonic() >= self._next_try.get(uid, 0):
+                done = self._respond(uid, message)
+                self._next_try[uid] = float("inf") if done else time.monotonic() + _RETRY_SECONDS
 
-    def _current(self) -> dict[Who, str]:
+    def _current(self) -> dict[PodUid, str]:
         return {
-            row.who: (
+            PodUid(row.who.pod_uid): (
                 f"Container {quote(row.who.container)} uses {(row.memory_used or 0) // MIB} MiB of GPU "
                 f"{frame.gpu.index}, and booked {(row.memory_limit or 0) // MIB}. Raise its "
                 "nearfit.io/gpu-memory-gib, or have it keep to NEARFIT_GPU_MEMORY_BYTES."
@@ -64,31 +73,33 @@ class Overruns:
             if row.overrun
         }
 
-    def _respond(self, who: Who, message: str) -> bool:
+    def _respond(self, uid: PodUid, message: str) -> bool:
         """False if it should be tried again."""
         if self._api is None:
             return True
-        pod = self._api.get(PodUid(who.pod_uid))
+        pod = self._api.get(uid)
         if pod is None:
             return False
-        evict = self._settings.evict_overruns
-        if who not in self._told:
+        evict = self._should_evict(uid)
+        if uid not in self._told:
             try:
                 text = f"{message} Evicting the pod." if evict else message
                 actions.warn(self._api.server, pod, self._api.node_name, "GpuMemoryOverrun", text)
-                self._told.add(who)
+                self._told.add(uid)
             except NearfitError as error:
-                log.warning("could not post an event on pod %s: %s", who.pod_uid, error)
+                log.warning("could not post an event on pod %s: %s", uid, error)
         if not evict:
-            return who in self._told
+            return uid in self._told
         # The event may have taken a while, and the overrun may be over.
-        if who not in self._current():
+        if uid not in self._current():
             return False
         try:
-            actions.evict(self._api.server, pod)
+            if actions.evict(self._api.server, pod):
+                log.warning("evicted pod %s", uid)
+                self.evictions, self.refusal = self.evictions + 1, ""
         except NearfitError as error:
-            log.warning("could not evict pod %s: %s", who.pod_uid, error)
+            log.warning("could not evict pod %s: %s", uid, error)
+            if isinstance(error, actions.Forbidden):
+                self.refusal = "The API server forbade an eviction. Allow nearfit to create pods/eviction."
             return False
-        log.warning("evicted pod %s", who.pod_uid)
-        self.evictions += 1
         return True

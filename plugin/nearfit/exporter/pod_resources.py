@@ -32,7 +32,7 @@ _OPTIONS = [
     ("grpc.default_authority", "localhost"),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_GPU_RESOURCE = re.compile(r"gpu|nvidia|(^|/)mig", re.IGNORECASE)
+_GPU_RESOURCE = re.compile(r"gpu|(^|/)mig", re.IGNORECASE)
 # NVIDIA's plugin uses UUIDs, with ::N for a replica. GKE's uses device names, with /vgpuN.
 _DEVICE_ID = re.compile(r"(GPU-[0-9A-Za-z-]+|nvidia[0-9]+)(::[0-9]+|/vgpu[0-9]+)?")
 
@@ -55,7 +55,7 @@ def _gpu_ids(devices: Iterable[api.ContainerDevices]) -> set[str]:
         id_
         for entry in devices
         for id_ in entry.device_ids
-        if id_.startswith("GPU-") or _GPU_RESOURCE.search(entry.resource_name)
+        if id_.startswith(("GPU-", "MIG-")) or _GPU_RESOURCE.search(entry.resource_name)
     }
 
 

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 NODE_SOCKET = "status.sock"
 EXPORTER_SOCKET = "exporter.sock"
-_TIMEOUT = 10
+_REQUEST_TIMEOUT = 2
+_REPLY_TIMEOUT = 10
 _MOST_CLIENTS = 32
 _WORTH_COMPRESSING = 4096
 
@@ -78,9 +79,10 @@ class _Server(socketserver.ThreadingTCPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
-    timeout = _TIMEOUT
+    timeout = _REQUEST_TIMEOUT
 
     def do_GET(self) -> None:
+        self.connection.settimeout(_REPLY_TIMEOUT)
         routes = self.server.routes
         route = routes.get(self.path.partition("?")[0])
         page = route() if route else Page(f"Try {', '.join(routes)}\n".encode(), status=HTTPStatus.NOT_FOUND)

@@ -22,6 +22,8 @@ class GpuUse:
     unresolved: list[Process]
     """They have just ended, their PID has passed to another, or we lack the host's PID namespace."""
     samples: int
+    blind: bool = False
+    """A process has stayed unresolved, so a container that seems to have none may only be out of sight."""
 
 
 class _Resolver:
@@ -85,8 +87,11 @@ class Usage:
         uuid = reading.uuid
         if uuid not in self._resolvers:
             self._resolvers[uuid] = _Resolver(self._proc_root)
-        samples = self.latest[uuid].samples + 1 if uuid in self.latest else 1
-        self.latest = {**self.latest, uuid: GpuUse(reading, *self._resolvers[uuid].resolve(reading), samples)}
+        by_owner, unresolved = self._resolvers[uuid].resolve(reading)
+        last = self.latest.get(uuid)
+        blind = bool(last and {p.pid for p in last.unresolved}.intersection(p.pid for p in unresolved))
+        use = GpuUse(reading, by_owner, unresolved, last.samples + 1 if last else 1, blind)
+        self.latest = {**self.latest, uuid: use}
 
     def is_current(self, use: GpuUse) -> bool:
         return not use.reading.fault and time.monotonic() - use.reading.taken <= self.fresh_for

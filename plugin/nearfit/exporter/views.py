@@ -36,6 +36,7 @@ class LedgerView:
 
     books: Callable[[], Books]
     in_force: Callable[[Holding, Reading, bool], InForce]
+    can_evict: Callable[[PodUid], bool]
     warnings: Callable[[], Iterable[str]]
     has_ledger: bool = True
     _memo: _Memo = field(default_factory=_Memo)
@@ -71,6 +72,9 @@ class OtherPluginsView:
 
     def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
         return InForce()
+
+    def can_evict(self, pod: PodUid) -> bool:
+        return False
 
     def sources(self) -> Mapping[str, bool]:
         return {"pod_resources": not self._kubelet.error}

@@ -8,6 +8,9 @@ import msgspec
 
 from nearfit.core.units import GpuUuid
 
+MOST_WATTS = 10_000
+"""A reading above this is impossible."""
+
 
 class Device(msgspec.Struct, frozen=True, tag=True):
     index: int

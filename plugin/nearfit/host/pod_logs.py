@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from nearfit.core.units import PodUid
 from nearfit.host.files import list_names
+
+_ID_LENGTH = 64
+_SHORTEST_ID = 4
 
 
 class PodName(NamedTuple):
@@ -20,6 +23,16 @@ class Names:
     pods: Mapping[PodUid, PodName]
     containers: Mapping[str, tuple[PodUid, str]]
     """By container ID."""
+    cut: Mapping[PodUid, list[tuple[str, str]]] = field(default_factory=dict)
+    """Where long names left room in a link for only the start of the ID: that start, and the container."""
+
+    def container(self, id_: str | None, pod: PodUid | None) -> tuple[PodUid, str] | None:
+        if found := self.containers.get(id_ or ""):
+            return found
+        if not id_ or not pod:
+            return None
+        matches = {name for start, name in self.cut.get(pod, ()) if id_.startswith(start)}
+        return (pod, matches.pop()) if len(matches) == 1 else None
 
 
 class NameBook:
@@ -44,11 +57,15 @@ class NameBook:
             }
             pods = {uid: name for uid, name, _ in self._links.values()}
             pods.update(filter(None, map(_parse_pod, directories)))
-            containers = {
-                link.removesuffix(".log").rpartition("-")[2]: (uid, container)
-                for link, (uid, _, container) in self._links.items()
-            }
-            self._names = Names(pods, containers)
+            containers: dict[str, tuple[PodUid, str]] = {}
+            cut: dict[PodUid, list[tuple[str, str]]] = {}
+            for link, (uid, pod, container) in self._links.items():
+                before, _, id_ = _text(link).removesuffix(".log").rpartition("-")
+                if len(id_) >= _ID_LENGTH:
+                    containers[id_] = uid, container
+                elif len(id_) >= _SHORTEST_ID and before == f"{pod.name}_{pod.namespace}_{container}":
+                    cut.setdefault(uid, []).append((id_, container))
+            self._names = Names(pods, containers, cut)
         return self._names
 
     def _follow(self, link: str) -> tuple[PodUid, PodName, str] | None:

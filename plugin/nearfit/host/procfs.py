@@ -51,11 +51,6 @@ def birth(proc_root: str, pid: int) -> Birth | None:
 
 
 def process_name(proc_root: Path, pid: int) -> str:
-    """Empty if it cannot be told."""
-    import psutil
-
-    psutil.PROCFS_PATH = str(proc_root)
-    try:
-        return os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
-    except (psutil.Error, OSError, ValueError, IndexError, RuntimeError):
-        return ""
+    """Empty if it cannot be told. psutil would also read the command line, which can hang."""
+    born = birth(str(proc_root), pid)
+    return born.command.decode(errors="replace") if born else ""

@@ -9,11 +9,11 @@ from nearfit.core.errors import NearfitError
 from nearfit.kube.client import ApiServer, describe
 from nearfit.kube.pods import Pod
 
-_ALREADY_GONE = (404, 409)
-_HINTS = {
-    403: "; allow it to create events and pods/eviction",
-    429: "; a disruption budget may forbid it for now",
-}
+_HINTS = {403: "; grant nearfit that right", 429: "; a disruption budget may forbid it for now"}
+
+
+class Forbidden(NearfitError):
+    pass
 
 
 @contextlib.contextmanager
@@ -25,11 +25,13 @@ def _client(server: ApiServer) -> Iterator[Any]:
         raise NearfitError(describe(error)) from None
 
 
-def _post(server: ApiServer, path: str, body: dict[str, Any]) -> None:
+def _post(server: ApiServer, path: str, body: dict[str, Any]) -> bool:
+    """False if the pod or its namespace has already gone."""
     with _client(server) as client:
-        status = client.post(path, json=body).status_code
-    if status >= 300 and status not in _ALREADY_GONE:
-        raise NearfitError(f"HTTP {status}{_HINTS.get(status, '')}")
+        status: int = client.post(path, json=body).status_code
+    if status >= 300 and status != 404:
+        raise (Forbidden if status == 403 else NearfitError)(f"HTTP {status}{_HINTS.get(status, '')}")
+    return status != 404
 
 
 def warn(server: ApiServer, pod: Pod, node: str, reason: str, message: str) -> None:
@@ -55,7 +57,7 @@ def warn(server: ApiServer, pod: Pod, node: str, reason: str, message: str) -> N
     _post(server, f"/api/v1/namespaces/{pod.namespace}/events", event)
 
 
-def evict(server: ApiServer, pod: Pod) -> None:
+def evict(server: ApiServer, pod: Pod) -> bool:
     """It honours disruption budgets, and never reaches a newer pod of the same name."""
     eviction = {
         "apiVersion": "policy/v1",
@@ -63,4 +65,4 @@ def evict(server: ApiServer, pod: Pod) -> None:
         "metadata": {"namespace": pod.namespace, "name": pod.name},
         "deleteOptions": {"preconditions": {"uid": pod.api_uid}},
     }
-    _post(server, f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
+    return _post(server, f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)

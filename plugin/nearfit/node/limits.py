@@ -56,11 +56,11 @@ class Limits:
         cgroups: dict[tuple[PodUid, str], list[str]] = {}
         capped = [g for g in books.pods.values() if g.slices and g.pod in pods and not pods[g.pod].v1]
         if self._settings.driver_limits and capped:
-            names = self._names.read().containers
+            names = self._names.read()
             for grant in capped:
                 path = pods[grant.pod].path
                 for child in sorted(list_names(path)):
-                    if owner := names.get(container_of(child) or ""):
+                    if owner := names.container(container_of(child), grant.pod):
                         cgroups.setdefault(owner, []).append(f"{path}/{child}")
                 for uuid, load in grant.loads.items():
                     wanted.setdefault(uuid, {})[path] = load.memory

@@ -54,7 +54,7 @@ def clear_suspects(
         if pod not in names.pods and all(pod != other for other, _ in starting):
             return True
         running = sighting.cgroups[pod].running()
-        known = [names.containers.get(container_of(name) or "") for name in running]
+        known = [names.container(container_of(name), pod) for name in running]
         # The sandbox has no name. CRI-O may run without one, so there nothing is taken for it.
         sandboxes = 0 if any(name.startswith("crio") for name in running) else 1
         return known.count(None) > sandboxes or any(name in ours for _, name in filter(None, known))

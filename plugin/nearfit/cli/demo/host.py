@@ -31,7 +31,6 @@ class SimulatedHost:
         ):
             directory.mkdir(parents=True)
         _write(root / "cgroup/cgroup.controllers", "cpuset memory\n")
-        _write(root / "proc/stat", "btime 0\n")
         self.new_boot()
 
     def flags(self) -> dict[str, str]:
@@ -74,7 +73,7 @@ class SimulatedHost:
         pid, id_ = next(self._pids), hashlib.sha256(f"{pod}/{container}".encode()).hexdigest()
         self._processes.setdefault(pod, []).append(pid)
         _write(self.cgroup(pod) / id_ / "cgroup.procs", f"{pid}\n")
-        link = self.root / f"log/containers/{name}_default_{container}-{id_}.log"
+        link = self.root / "log/containers" / (f"{name}_default_{container}-{id_}"[:251] + ".log")
         link.unlink(missing_ok=True)
         link.symlink_to(f"/var/log/pods/default_{name}_{pod}/{container}/0.log")
         _write(self.root / f"proc/{pid}/cgroup", f"0::/kubepods/burstable/pod{pod}/{id_}\n")

@@ -4,6 +4,9 @@ import msgspec
 
 from nearfit.host.gpus import Device, Reading, Xid
 
+TRIAL_STATUS = 100
+"""A trial exits with this plus the number of GPUs that it could read."""
+
 
 class Driver(msgspec.Struct, tag=True):
     version: str

@@ -1,5 +1,6 @@
 """The child process. Each GPU has its own thread, so one that hangs or fails does so alone."""
 
+import contextlib
 import os
 import queue
 import sys
@@ -17,11 +18,12 @@ from nearfit.host.nvml.calls.errors import Error, Handle, is_lost
 from nearfit.host.nvml.calls.events import Events
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.host.nvml.calls.telemetry import Telemetry
-from nearfit.host.nvml.messages import Message, NoDriver, Topology, Unreadable
+from nearfit.host.nvml.messages import TRIAL_STATUS, Message, NoDriver, Topology, Unreadable
 
 _SHORTEST_WINDOW = 1.0
 _LONGEST_RETRY = 5.0
 _WAIT_FOR_OTHERS = 2.0
+_TRIAL_SECONDS = 10
 _FAILURES_FOR_FAULT = 3
 
 
@@ -96,10 +98,12 @@ class _Probe:
         window, misses = max(self._interval, _SHORTEST_WINDOW), 0
         while True:
             try:
+                # Stamped first, so that what comes back from a long hang does not pass for new.
+                taken = time.monotonic()
                 values, failures = telemetry.read()
                 caps = capper.apply(self.wanted_caps.get(device.uuid, {}), failures)
                 processes = read_processes(handle, device.memory, window, failures)
-                self._send(Reading(device.uuid, time.monotonic(), values, processes, failures, caps))
+                self._send(Reading(device.uuid, taken, values, processes, failures, caps))
                 misses = 0
             except Error as error:
                 misses += 1
@@ -119,10 +123,29 @@ def _die(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+def _trial() -> None:
+    read = []
+
+    def attempt(index: int) -> None:
+        with contextlib.suppress(Error):
+            Telemetry(identity.identify(index)[0], 1, profiling=False).read()
+            read.append(index)
+
+    with contextlib.suppress(Error):
+        threads = [threading.Thread(target=attempt, args=(i,)) for i in range(identity.start().count)]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+    os._exit(TRIAL_STATUS + len(read))
+
+
 def main() -> None:
     threading.excepthook = _die
-    probe = _Probe(float(sys.argv[1]), profiling="profiling" in sys.argv[2:])
-    threading.Thread(target=probe.run, daemon=True).start()
+    is_trial = sys.argv[1] == "trial"
+    probe = _Probe(1 if is_trial else float(sys.argv[1]), profiling="profiling" in sys.argv[2:])
+    threading.Thread(target=_trial if is_trial else probe.run, daemon=True).start()
     # The parent holds the other end, so this ends however the parent does.
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):

@@ -15,7 +15,7 @@ from typing import IO
 import msgspec
 
 from nearfit.host.gpus import Caps, Census, Device, GpuSource, Reading, Xid
-from nearfit.host.nvml.messages import Driver, Message, NoDriver, Topology, Unreadable
+from nearfit.host.nvml.messages import TRIAL_STATUS, Driver, Message, NoDriver, Topology, Unreadable
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,13 @@ _decode = msgspec.json.Decoder(Message).decode
 
 class NvmlGpus(GpuSource):
     def __init__(self, interval: float, patience: float = 60.0, *, profiling: bool = False) -> None:
-        """A probe is replaced when a GPU has given no good reading for `patience` seconds."""
+        """A probe may be replaced when a GPU has given no good reading for `patience` seconds."""
         super().__init__(interval)
         self._patience = patience + interval
         self._profiling = profiling
         self._child: subprocess.Popen[bytes] | None = None
+        self._trial: subprocess.Popen[bytes] | None = None
+        self._next_trial = 0.0
         self._abandoned: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -55,13 +57,7 @@ class NvmlGpus(GpuSource):
             self._stopping.wait(pause)
 
     def _run_probe(self) -> None:
-        command = [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", str(self.interval)]
-        command += ["profiling"] if self._profiling else []
-        # By default each GPU's thread would get a heap of its own, which never shrinks.
-        env = {"MALLOC_ARENA_MAX": "1", **os.environ}
-        self._child = child = subprocess.Popen(
-            command, env=env, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+        self._child = child = _spawn(str(self.interval), *["profiling"] * self._profiling)
         assert child.stdin and child.stdout
         try:
             with child.stdin, child.stdout:
@@ -72,6 +68,24 @@ class NvmlGpus(GpuSource):
                 child.wait(timeout=1)
             except subprocess.TimeoutExpired:
                 self._abandoned = child
+
+    def _is_worth_replacing(self, good: int) -> bool:
+        """A probe that still reads some GPUs stays until a trial shows that a new one would read more."""
+        # A process stuck in the driver may outlive SIGKILL. One such is enough.
+        if self._abandoned and self._abandoned.poll() is None:
+            return False
+        if not good:
+            return True
+        now, trial = time.monotonic(), self._trial
+        if trial and (trial.poll() is not None or now >= self._next_trial):
+            self._trial, self._abandoned = None, trial
+            trial.kill()
+            for pipe in filter(None, (trial.stdin, trial.stdout)):
+                pipe.close()
+            return (trial.returncode or 0) - TRIAL_STATUS > good
+        if not trial and now >= self._next_trial:
+            self._trial, self._next_trial = _spawn("trial"), now + self._patience
+        return False
 
     def _listen(self, orders: IO[bytes], output: IO[bytes]) -> None:
         """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
@@ -103,17 +117,32 @@ class NvmlGpus(GpuSource):
             ready = (census.complete and mapped) or now - counted > _CENSUS_PATIENCE
             if census.count is not None and ready and census is not shown:
                 self._publish(_over(self.census, shown := census))
-            indexes = range(1 if census.count is None else census.count)
-            stuck = now - min((last_good.get(index, began) for index in indexes), default=now)
-            # A process stuck in the driver may outlive SIGKILL. One such is enough.
-            if stuck > self._patience and (self._abandoned is None or self._abandoned.poll() is not None):
-                log.warning("a GPU has given no good reading for %.0f s; starting NVML afresh", stuck)
+            good = sum(
+                now - last_good.get(index, began) <= self._patience for index in range(census.count or 0)
+            )
+            stuck = now - began > self._patience and good != census.count
+            if stuck and self._is_worth_replacing(good):
+                log.warning(
+                    "a GPU has given no good reading for %.0f s; starting NVML afresh", self._patience
+                )
                 return
             if self._stopping.is_set():
                 return
         if not self._stopping.is_set():
             log.warning("the NVML probe ended; starting another")
             self.settled.set()
+
+
+def _spawn(*args: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", *args],
+        # By default each GPU's thread would get a heap of its own, which never shrinks.
+        env={"MALLOC_ARENA_MAX": "1", **os.environ},
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
 
 
 def _over(old: Census, new: Census) -> Census:

@@ -36,7 +36,9 @@ def optional(call: Callable[..., Any], *args: object) -> Any:
         return call(*args)
     except Error as error:
         reason(error)
-        return None
+    except UnicodeDecodeError:
+        pass  # Some drivers return a name that is not text.
+    return None
 
 
 def if_supported(call: Callable[..., Any], *args: object) -> Any:

@@ -30,7 +30,9 @@ def in_mig_mode(handle: Handle) -> bool:
 
 def identify(index: int) -> tuple[Handle, Device]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    total, reserved, _ = memory(handle) or (None, 0, 0)
+    # A GPU in MIG mode tells its size only to a privileged caller.
+    mig = in_mig_mode(handle)
+    total, reserved, _ = (optional(memory, handle) if mig else memory(handle)) or (None, 0, 0)
     pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
     nvlinks, switch_links = _nvlinks(handle)
     return handle, Device(
@@ -42,7 +44,7 @@ def identify(index: int) -> tuple[Handle, Device]:
         optional(pynvml.nvmlDeviceGetMinorNumber, handle),
         pci.busId if pci else "",
         _near_nodes(handle),
-        in_mig_mode(handle),
+        mig,
         nvlinks,
         switch_links,
     )

@@ -55,6 +55,8 @@ def read_processes(
                 memory.setdefault(pid, None)
             else:
                 memory[pid] = max(size, memory.get(pid) or 0)
+    if sum(filter(None, memory.values())) > most:
+        failures["process_memory"] = IMPOSSIBLE
     clients = set() if isinstance(mps, str) else {entry.pid for entry in mps}
     shares, rest = _shares(handle, window, failures) if memory else ({}, (0, 0, 0))
     return tuple(Process(pid, size, *shares.get(pid, rest), pid in clients) for pid, size in memory.items())

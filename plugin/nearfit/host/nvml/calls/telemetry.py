@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pynvml
 
 from nearfit.core.units import MIB
+from nearfit.host.gpus import MOST_WATTS
 from nearfit.host.nvml.calls import identity
 from nearfit.host.nvml.calls.errors import (
     FAILED,
@@ -83,7 +84,7 @@ _QUERIES = {
     "decoder": _Query(
         ("decoder_utilization_ratio",), lambda h: [pynvml.nvmlDeviceGetDecoderUtilization(h)[0] / 100], 1
     ),
-    "power": _Query(("power_watts",), lambda h: [pynvml.nvmlDeviceGetPowerUsage(h) / 1000], 10_000),
+    "power": _Query(("power_watts",), lambda h: [pynvml.nvmlDeviceGetPowerUsage(h) / 1000], MOST_WATTS),
     "energy": _Query(
         ("energy_joules_total",), lambda h: [pynvml.nvmlDeviceGetTotalEnergyConsumption(h) / 1000], 1e15
     ),
@@ -100,7 +101,7 @@ _QUERIES = {
     "power_limit": _Query(
         ("power_limit_watts",),
         lambda h: [pynvml.nvmlDeviceGetEnforcedPowerLimit(h) / 1000],
-        10_000,
+        MOST_WATTS,
         slow=True,
     ),
     "pcie_replays": _Query(
@@ -148,7 +149,9 @@ class Telemetry:
             found = query.read(self._handle)
         except Error as error:
             self._failures[name] = reason(error)
-            if self._failures[name] == FAILED:
+            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+                self._failures[name] = UNSUPPORTED
+            elif self._failures[name] == FAILED:
                 self._last_error = error
             return
         for key, value in zip(query.keys, found, strict=False):
