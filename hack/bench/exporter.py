@@ -26,7 +26,7 @@ from nearfit.host import procfs
 
 GPUS = 8
 PER_CONTAINER = 4
-ROUNDS = 7
+ROUNDS = 15
 WINDOW = 15
 CHURN, BATCH = 20_000, 250
 
@@ -90,11 +90,11 @@ def populate(rig, kubelet, pids):
     lines, cgroups = [], {}
     for number in range(len(pids) // PER_CONTAINER):
         uid, made_up = rig.outsider(f"job-{number}")
-        rig.host.place_pages(uid, {0: 1 << 20, 1: 0})
+        rig.host.place_pages(uid, {0: (256 + number) << 12, 1: 0})
         kubelet.assign(f"job-{number}", f"{standin.uuid(number % GPUS)}::{number}")
         for pid in pids[number * PER_CONTAINER :][:PER_CONTAINER]:
             cgroups[pid] = (rig.host.root / f"proc/{made_up}/cgroup").read_text()
-            lines.append(f"proc gpu={number % GPUS} pid={pid} mem=32M sm=1")
+            lines.append(f"proc gpu={number % GPUS} pid={pid} mem={30_000 + number}K sm={number % 23}")
     for pid, text in cgroups.items():
         (rig.host.root / f"proc/{pid}").mkdir(exist_ok=True)
         (rig.host.root / f"proc/{pid}/cgroup").write_text(text)

@@ -75,7 +75,7 @@ class Settings:
     ]
     api_server: Annotated[
         str,
-        _one_of("auto", "none", help="With none, pods are placed without reading their annotations."),
+        _one_of("auto", "none", help="With none, pods' annotations and labels are not read."),
     ]
     reboot_grace: Annotated[
         float,

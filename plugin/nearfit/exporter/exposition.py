@@ -31,11 +31,13 @@ def column(
     name: str, help: str, keys: Sequence[str], values: Sequence[float | None], *, counter: bool = False
 ) -> list[str]:
     """Pieces to be joined once. No line is made on its own, which would copy its labels one more time."""
-    if None in values:
+    distinct = set(values)
+    if None in distinct:
         keys = [key for key, value in zip(keys, values, strict=True) if value is not None]
     opening, closing = ("{", "}") if any(keys) else ("", "")
-    # Adding 0 turns a bool into a number.
-    numbers = [f"{closing} {value + 0}\n" for value in values if value is not None]
+    # Writing a float is the slowest step, and most columns repeat a few. Adding 0 makes a bool a number.
+    texts: dict[float | None, str] = {v: f"{closing} {v + 0}\n" for v in distinct if v is not None}
+    numbers = list(filter(None, map(texts.get, values)))
     if not numbers:
         return []
     pieces = [name + opening] * (3 * len(numbers) + 1)

@@ -24,8 +24,15 @@ def render(frame: Frame, evictions: int | None = None) -> list[str]:
     return pieces
 
 
+def _escaped(who: Who) -> Who:
+    """Kubernetes' names never need it, so one look at them all is usually enough."""
+    joined = "".join(who)
+    return who if escape(joined) == joined else Who(*map(escape, who))
+
+
 def _pod(who: Who) -> str:
-    return f'namespace="{escape(who.namespace)}",pod="{escape(who.pod)}",pod_uid="{escape(who.pod_uid)}"'
+    namespace, pod, uid, _ = _escaped(who)
+    return f'namespace="{namespace}",pod="{pod}",pod_uid="{uid}"'
 
 
 def _devices(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]:
