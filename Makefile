@@ -41,6 +41,8 @@ test-cluster: $(VENV)/.dev lab
 	  tests/cluster/test_exporter.py tests/cluster/test_prometheus.py $(ARGS)
 	LAB_SHOW_NUMA=1 LAB_TOPOLOGY_POLICY=single-numa-node \
 	  hack/lab/cluster pytest tests/cluster/test_whole_gpus.py $(ARGS)
+	LAB_SHOW_NUMA=1 LAB_KUBELET_CONFIG="$$(cat tests/fixtures/static-managers.yaml)" \
+	  hack/lab/cluster pytest tests/cluster/test_managers.py $(ARGS)
 
 test-numa: $(VENV)/.dev lab
 	VM_NODE_MIB=3072 hack/lab/numa-vm hack/lab/cluster pytest --timeout 1200 tests/vm/test_pages.py $(ARGS)

@@ -77,7 +77,8 @@ def test_an_overrun_is_an_event_and_an_eviction_only_if_opted_in_and_within_budg
     lab.standin.also(*lines)
     eventually(lambda: set(lab.pods()) == {"modest", "guarded"})
     eventually(lambda: "a disruption budget may forbid it" in lab.node.log.read_text())
-    assert {grant["limits"]["memory"] for grant in lab.node.status()["grants"]} == {"eviction"}
+    in_force = {"modest": "eviction", "guarded": "eviction"}
+    eventually(lambda: {g["pod"]: g["limits"]["memory"] for g in lab.node.status()["grants"]} == in_force)
     kubectl("delete", "pdb", "guard")
     eventually(lambda: set(lab.pods()) == {"modest"}, 40)
     assert lab.node.series("overrun_evictions_total") == {(): 2}
