@@ -17,12 +17,12 @@ from pathlib import Path
 import psutil
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+
+from nearfit.host import procfs
 from tests.support import standin
 from tests.support.pod_resources import PodResourcesServer
 from tests.support.rigs import Rig
 from tests.support.waiting import eventually
-
-from nearfit.host import procfs
 
 GPUS = 8
 PER_CONTAINER = 4

@@ -11,9 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.node import Node
-
 from nearfit.cli.top import fetch_top
+from tests.support.node import Node
 
 MIB = 1 << 20
 LOADS = {"busy": 1024, "idle": 512}

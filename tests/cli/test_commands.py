@@ -8,10 +8,10 @@ import sys
 import urllib.request
 
 import pytest
-from tests.support.node import GIB, HOST, MEMORY, PERCENT, nearfit
-from tests.support.standin import uuid
 
 from nearfit.cli.demo.kubelet import NotStarted
+from tests.support.node import GIB, HOST, MEMORY, PERCENT, nearfit
+from tests.support.standin import uuid
 
 
 def test_status_has_the_documented_shape_with_or_without_the_plugin(rig):

@@ -10,12 +10,12 @@ import termios
 
 from rich.cells import cell_len
 from rich.console import Console
-from tests.support.node import HOST, MEMORY, PERCENT, nearfit
-from tests.support.standin import gpu
-from tests.support.waiting import eventually
 
 from nearfit.cli.top import fetch_top
 from nearfit.cli.top_picture import top_lines
+from tests.support.node import HOST, MEMORY, PERCENT, nearfit
+from tests.support.standin import gpu
+from tests.support.waiting import eventually
 
 
 def top(rig, *args, containing):

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 from tests.support.cluster import container, kubectl, pod
 from tests.support.node import GIB, MEMORY, PERCENT, WHOLE, Node, nearfit
 from tests.support.standin import gpu

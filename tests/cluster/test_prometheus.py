@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from pytest import approx
+
 from tests.support.cluster import container, pod
 from tests.support.node import GIB, HOST, MEMORY, PERCENT
 from tests.support.standin import gpu, uuid

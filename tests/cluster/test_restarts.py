@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from tests.support.cluster import container, pod
 from tests.support.node import HOST, MEMORY, Node
 from tests.support.standin import gpu, uuid

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+
 from tests.support.cluster import container, environ, kubectl, mems_allowed, pod
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.standin import gpu, uuid

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from tests.support.cluster import container, kubectl, pod
 from tests.support.node import MEMORY, WHOLE
 from tests.support.standin import gpu, uuid

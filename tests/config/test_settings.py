@@ -2,10 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from tests.support.node import GIB
 
 from nearfit.config.settings import OPTIONS, load_settings
 from nearfit.core.errors import NearfitError
+from tests.support.node import GIB
 
 PLAIN = "whole-gpus: 0,1\nreserved-memory: 0=4Gi,1=2Gi\nsample-interval: 2\n"
 

@@ -1,8 +1,8 @@
 import pytest
-from tests.support.node import COUNT, HOST, MEMORY, PERCENT, WHOLE
-from tests.support.values import ask, demand
 
 from nearfit.core.demand import Ask, BadDemand, Wishes
+from tests.support.node import COUNT, HOST, MEMORY, PERCENT, WHOLE
+from tests.support.values import ask, demand
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 import pytest
-from tests.support.node import GIB
-from tests.support.values import ask, demand, filled, machine, where
 
 from nearfit.core import phases
 from nearfit.core.books import Books
 from nearfit.core.fit import Refusal, place
+from tests.support.node import GIB
+from tests.support.values import ask, demand, filled, machine, where
 
 TWO = machine([(80, 0), (80, 1)])
 

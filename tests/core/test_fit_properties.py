@@ -4,13 +4,13 @@ from itertools import combinations, product
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tests.support.node import GIB
-from tests.support.values import ask, demand, machine
 
 from nearfit.core import phases
 from nearfit.core.books import Books, PodGrant
 from nearfit.core.fit import place
 from nearfit.core.links import best_set, set_score
+from tests.support.node import GIB
+from tests.support.values import ask, demand, machine
 
 nodes = st.sampled_from([0, 1, 8])
 machines = st.builds(

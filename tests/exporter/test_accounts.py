@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.support.values import ask, demand, filled, machine
 
 from nearfit.core.books import Books
 from nearfit.exporter.accounts import Accounts
@@ -17,6 +16,7 @@ from nearfit.exporter.usage import GpuUse, Usage
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process, Reading
 from nearfit.host.pod_logs import Names, PodName
+from tests.support.values import ask, demand, filled, machine
 
 ONE = machine([(80, 0)])
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import grpc
 import pytest
+
+from nearfit.exporter.dcgm import SERIES
 from tests.support.node import GIB
 from tests.support.pod_resources import PodResourcesServer
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
-
-from nearfit.exporter.dcgm import SERIES
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from tests.support.node import COUNT, GIB, MEMORY, PERCENT, WHOLE, nearfit
-from tests.support.waiting import eventually
 
 from nearfit.cli.demo.kubelet import NotStarted
 from nearfit.core.limits import Watchdog
+from tests.support.node import COUNT, GIB, MEMORY, PERCENT, WHOLE, nearfit
+from tests.support.waiting import eventually
 
 
 def limits(rig):

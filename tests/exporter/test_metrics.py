@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
-from tests.support.node import GIB, HOST, MEMORY, PERCENT
-from tests.support.standin import gpu, uuid
-from tests.support.waiting import eventually
 
 from nearfit.exporter.exposition import family, labels
 from nearfit.exporter.families import HELP
+from tests.support.node import GIB, HOST, MEMORY, PERCENT
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
 
 BUSY = [
     f"container_gpu_{name}" for name in ("utilization_ratio", "busy_seconds_total", "energy_joules_total")

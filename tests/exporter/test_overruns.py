@@ -4,13 +4,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from tests.support.values import machine
 
 from nearfit.config.settings import load_settings
 from nearfit.exporter.bookings import Who
 from nearfit.exporter.frame import GpuFrame, Row
 from nearfit.exporter.overruns import Overruns
 from nearfit.kube.pods import Pod
+from tests.support.values import machine
 
 
 class Server:

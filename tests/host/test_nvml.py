@@ -5,14 +5,14 @@ import signal
 
 import psutil
 import pytest
-from tests.support.node import GIB
-from tests.support.standin import SOURCE, gpu, uuid
-from tests.support.waiting import eventually
 
 from nearfit.config.settings import load_settings
 from nearfit.core.books import Books
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
+from tests.support.node import GIB
+from tests.support.standin import SOURCE, gpu, uuid
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 import pytest
-from tests.support.node import GIB, HOST, MEMORY, PERCENT
-from tests.support.rigs import gpus_of
 
 from nearfit.core.books import ContainerGrant, PodGrant, WholeGrant
 from nearfit.core.errors import NearfitError
 from nearfit.node import checkpoint
 from nearfit.node.ledger import Busy, Ledger
+from tests.support.node import GIB, HOST, MEMORY, PERCENT
+from tests.support.rigs import gpus_of
 
 FORMAT_1 = (Path(__file__).parents[1] / "fixtures/checkpoint-1.json").read_bytes()
 

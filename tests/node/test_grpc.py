@@ -9,13 +9,13 @@ import urllib.error
 import grpc
 import psutil
 import pytest
+
+from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit.cli.demo.kubelet import NotStarted
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
-
-from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.kubelet import NotStarted
 
 
 def allocate(rig, resource, ids):

@@ -4,12 +4,12 @@ import json
 import shutil
 
 import pytest
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
-from tests.support.rigs import gpus_of
-from tests.support.standin import uuid
 
 from nearfit.core.errors import NearfitError
 from nearfit.node.keeper import Refused, UnknownDevices
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
+from tests.support.rigs import gpus_of
+from tests.support.standin import uuid
 
 
 def refused(desk, name, limits, match):

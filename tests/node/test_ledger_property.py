@@ -9,12 +9,12 @@ from unittest import mock
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
-from tests.support.rigs import Desk
-from tests.support.standin import uuid
 
 from nearfit.core.errors import NearfitError
 from nearfit.node.ledger import read_books
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
+from tests.support.rigs import Desk
+from tests.support.standin import uuid
 
 GPUS = [(16, 0), (16, 0), (10, 1)]
 HOST_GIB = 12

@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
-from tests.support.rigs import gpus_of
-from tests.support.standin import gpu, uuid
-from tests.support.waiting import eventually
 
 from nearfit.cli.demo.kubelet import NotStarted
 from nearfit.node.offers import LARGEST_LIST, Item, Offer, encoded_size
 from nearfit.node.servicers import listing
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
+from tests.support.rigs import gpus_of
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
 
 
 def counts(rig):

@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
-from tests.support.rigs import gpus_of
-from tests.support.standin import uuid
 
 from nearfit.core.errors import NearfitError
 from nearfit.host.gpus import Census, Device
 from nearfit.node.keeper import Refused
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
+from tests.support.rigs import gpus_of
+from tests.support.standin import uuid
 
 DAMAGE = {
     "cut": lambda content: content[: len(content) // 2],

@@ -5,13 +5,13 @@ import socket
 
 import grpc
 import pytest
+
+from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit.cli.demo.kubelet import Connection, Pod
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
 from tests.support.waiting import eventually
-
-from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.kubelet import Connection, Pod
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from tests.support.node import HOST, Node
 from tests.support.waiting import eventually
 

@@ -3,10 +3,6 @@
 import uuid as uuids
 from types import SimpleNamespace
 
-from tests.support.node import GIB, WHOLE, Node
-from tests.support.standin import gpu, uuid
-from tests.support.waiting import eventually
-
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.cli.demo.host import SimulatedHost
 from nearfit.cli.demo.kubelet import Connection, SimulatedKubelet
@@ -18,6 +14,9 @@ from nearfit.node.ledger import Ledger
 from nearfit.node.limits import Limits
 from nearfit.node.servicers import listing
 from nearfit.node.specs import new_cdi_name
+from tests.support.node import GIB, WHOLE, Node
+from tests.support.standin import gpu, uuid
+from tests.support.waiting import eventually
 
 
 class _Simulated:

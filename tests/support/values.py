@@ -1,11 +1,10 @@
 """Short ways to write the core's values. Sizes are in GiB."""
 
-from tests.support.node import GIB
-
 from nearfit.core.books import Books, PodGrant
 from nearfit.core.demand import Ask, Demand, Wishes
 from nearfit.core.fit import place
 from nearfit.core.machine import Gpu, Machine, NumaNode
+from tests.support.node import GIB
 
 
 def machine(gpus=(), numa=None, links=None, distances=None):
