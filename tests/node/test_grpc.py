@@ -164,3 +164,23 @@ def test_an_unchanged_list_is_sent_once(rig):
     rig.run("a", {MEMORY: 10})
     time.sleep(2.5)
     assert rig.kubelet.plugins[MEMORY].devices is first
+
+
+def test_it_does_not_wait_out_a_kubelet_that_is_dialling_a_deleted_socket(rig):
+    rig.kubelet.stop()
+    register, abandoned = rig.kubelet.Register, []
+
+    def delete_then_dial(request, context):
+        if request.resource_name != MEMORY or abandoned:
+            return register(request, context)
+        (rig.host.plugins / request.endpoint).unlink()
+        eventually(lambda: not context.is_active())
+        abandoned.append(context.time_remaining() > 0)
+        return api.Empty()
+
+    rig.kubelet.Register = delete_then_dial
+    rig.kubelet.start()
+    rig.start()
+
+    assert abandoned[0], "it waited for its deadline"
+    assert len(rig.kubelet.healthy(MEMORY)) == 158

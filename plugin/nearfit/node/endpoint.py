@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -11,7 +12,7 @@ from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit._proto.deviceplugin import api_pb2_grpc as rpc
 from nearfit.host.files import grpc_address
 from nearfit.node.servicers import Servicer
-from nearfit.node.sockets import KUBELET_SOCKET, socket_name
+from nearfit.node.sockets import KUBELET_SOCKET, listener, socket_name
 
 log = logging.getLogger(__name__)
 
@@ -76,16 +77,21 @@ class Endpoint:
 
     async def _keep_registered(self) -> bool:
         try:
-            if self._socket is None or not self._socket.exists():
-                await self._bind()
             if self._stream_ended:
                 # Let the kubelet finish dropping the old connection, or it drops the new one instead.
                 await asyncio.sleep(_FIRST_PAUSE)
                 self._stream_ended, self._registered_with = False, None
-            status = (self._directory / KUBELET_SOCKET).stat()
+            path = self._directory / KUBELET_SOCKET
+            status = path.stat()
             kubelet, now = (status.st_ino, status.st_ctime_ns), asyncio.get_running_loop().time()
             unwatched = not self.servicer.watchers and now - self._registered_at > _WATCH_EXPECTED_WITHIN
-            if kubelet != self._registered_with or unwatched:
+            if kubelet != self._registered_with or unwatched or not self._is_bound():
+                # A starting kubelet deletes our socket before it listens, so look at ours only after
+                # that. Given one that is gone, it dials for 10 s, and fails pods meanwhile.
+                if listener(path) is None:
+                    raise ConnectionRefusedError(f"nothing listens on {path}")
+                if not self._is_bound():
+                    await self._bind()
                 await self._register()
                 self._registered_with, self._registered_at, self._failure = kubelet, now, ""
                 log.info("registered %s with the kubelet", self.servicer.resource)
@@ -100,10 +106,12 @@ class Endpoint:
             log.info("waiting to register %s: %s", self.servicer.resource, cause)
         self._failure, self._registered_with = cause, None
 
+    def _is_bound(self) -> bool:
+        return self._socket is not None and self._socket.exists()
+
     async def _bind(self) -> None:
         await self._unbind()
         path = self._directory / socket_name(self.servicer.resource)
-        self._directory.stat()
         server = grpc.aio.server()
         rpc.add_DevicePluginServicer_to_server(self.servicer, server)  # type: ignore[arg-type]
         server.add_insecure_port(grpc_address(path))
@@ -128,4 +136,12 @@ class Endpoint:
         )
         target = grpc_address(self._directory / KUBELET_SOCKET)
         async with grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS) as channel:
-            await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_TIMEOUT)  # type: ignore[misc]
+            stub: Any = rpc.RegistrationStub(channel)
+            call = asyncio.ensure_future(stub.Register(request, timeout=_REGISTER_TIMEOUT))
+            try:
+                while not (await asyncio.wait([call], timeout=_FIRST_PAUSE))[0]:
+                    if not self._is_bound():
+                        raise FileNotFoundError("our socket was deleted while the kubelet was dialling it")
+                call.result()
+            finally:
+                call.cancel()

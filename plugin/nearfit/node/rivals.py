@@ -4,12 +4,9 @@ We never call it: NVIDIA's plugin gives each health event to just one of its wat
 """
 
 import re
-import socket
-import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from nearfit.config.settings import Settings
 from nearfit.core import names
@@ -19,7 +16,7 @@ from nearfit.core.units import GpuUuid
 from nearfit.host.files import list_names
 from nearfit.host.procfs import process_name
 from nearfit.node.assignments import Assignments
-from nearfit.node.sockets import KUBELET_SOCKET, OUR_SOCKET
+from nearfit.node.sockets import KUBELET_SOCKET, OUR_SOCKET, listener
 
 _KNOWN_SOCKET = re.compile(r"nvidia.?(gpu|mig)|vgpu|gpushare", re.IGNORECASE)
 # A restarting kubelet deletes the rival's socket too, and it takes a moment to make another.
@@ -61,10 +58,10 @@ class Rivals:
         sold = _sold_by_others(machine, assignments)
         gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
         for name in sockets:
-            if _KNOWN_SOCKET.search(name) and (pid := _listener(self._directory / name)) is not None:
+            if _KNOWN_SOCKET.search(name) and (pid := listener(self._directory / name)) is not None:
                 return Rival(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
         # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
-        if sold and any(_listener(self._directory / name) is not None for name in sockets):
+        if sold and any(listener(self._directory / name) is not None for name in sockets):
             return Rival(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
         return None
 
@@ -83,16 +80,3 @@ def _sold_by_others(machine: Machine, assignments: Assignments | None) -> dict[s
         if gpus := {uuid for uuid in machine.gpu if uuid in text}:
             sold[resource] = gpus
     return sold
-
-
-def _listener(path: Path) -> int | None:
-    """The PID behind a socket, 0 if it cannot be told, or None if nothing listens there."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except BlockingIOError:
-            return 0
-        except OSError:
-            return None
-        return int(struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])

@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import socket
+import struct
 from pathlib import Path
 
 from nearfit.core.errors import NearfitError
@@ -37,3 +39,16 @@ def remove_dead_sockets(directory: Path) -> None:
     """For the holder of the ledger's lock, to whom any socket of ours is a dead instance's."""
     for name in filter(OUR_SOCKET.fullmatch, list_names(directory)):
         (directory / name).unlink(missing_ok=True)
+
+
+def listener(path: Path) -> int | None:
+    """The PID behind a socket, 0 if it cannot be told, or None if nothing listens there."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return None
+        return int(struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
