@@ -96,6 +96,7 @@ def test_a_hanging_gpu_holds_up_no_other(probe, standin):
 def test_a_hung_or_crashed_probe_is_replaced_and_the_census_stands(probe, standin):
     source = probe(gpu(0), patience=2)
     [hung] = probes()
+    eventually(lambda: source.readings)
 
     standin.also("delay call=* ms=600000")
     eventually(lambda: probes() and hung not in probes())
