@@ -95,10 +95,6 @@ def _title(found: GpuFrame) -> Text:
     return title
 
 
-def _is_over(row: Row) -> bool:
-    return row.memory_limit is not None and (row.memory_used or 0) > row.memory_limit
-
-
 def _gpu(found: GpuFrame, top: Top, blocks: str, detail: _Detail) -> Iterator[Text]:
     used, busy = found.values.get("memory_used_bytes"), found.values.get("utilization_ratio")
     if not found.rows and not found.unresolved and not busy and (used or 0) < GIB:
@@ -117,7 +113,7 @@ def _gpu(found: GpuFrame, top: Top, blocks: str, detail: _Detail) -> Iterator[Te
         yield _bars("compute", blocks, 1, (share, _percent(share)), (busy, _percent(busy)))
 
     def weight(row: Row) -> tuple[bool, float]:
-        return _is_over(row), max((row.memory_used or 0) / size if size else 0, row.busy or 0)
+        return row.is_over, max((row.memory_used or 0) / size if size else 0, row.busy or 0)
 
     for row in sorted(found.rows, key=weight, reverse=True)[:containers]:
         yield _container(row)
@@ -141,7 +137,7 @@ def _container(row: Row) -> Text:
     parts = [who.namespace, who.pod or who.pod_uid[:8], who.container]
     name = "/".join(filter(None, parts)) or "(outside any pod)"
     note, style = "" if not row.limits or row.limits.memory is Limit.NONE else str(row.limits.memory), ""
-    if _is_over(row):
+    if row.is_over:
         note, style = f"OVER {note}", "bold red"
     elif row.granted is False:
         note, style = "NO GRANT", "yellow"

@@ -38,6 +38,11 @@ class Row(msgspec.Struct, gc=False):
     busy_seconds: float | None = None
     energy: float | None = None
 
+    @property
+    def is_over(self) -> bool:
+        """In this one sample. `overrun` is the watchdog's verdict."""
+        return self.memory_limit is not None and (self.memory_used or 0) > self.memory_limit
+
     def measure(self, processes: list[Process]) -> None:
         self.processes, self.process_count = processes, len(processes)
         self.memory_used = _total([p.memory for p in processes])

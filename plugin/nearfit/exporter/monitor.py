@@ -17,7 +17,7 @@ from nearfit.exporter.bookings import Booking, Bookings, Who
 from nearfit.exporter.frame import Frame, GpuFrame, NumaFrame, PodFrame, Row, join
 from nearfit.exporter.pages import Pages
 from nearfit.exporter.usage import GpuUse, Usage
-from nearfit.host.gpus import GpuSource, Reading
+from nearfit.host.gpus import IMPOSSIBLE, GpuSource, Reading
 from nearfit.host.pod_logs import NameBook, Names
 from nearfit.kube.pods import NodePods
 
@@ -47,7 +47,7 @@ def _is_watched(row: Row, booking: Booking, use: GpuUse | None) -> bool:
     """Only a slice, and only on a sample that can be believed."""
     if booking.holding is None or use is None or row.memory_used is None:
         return False
-    believable = use.reading.processes_reliable and use.reading.failures.get("process_memory") != "impossible"
+    believable = use.reading.processes_reliable and use.reading.failures.get("process_memory") != IMPOSSIBLE
     return believable and (bool(row.processes) or not use.blind)
 
 
@@ -167,7 +167,7 @@ class Monitor:
             (frame.gpu.uuid, row.who): (row, frame.taken or 0)
             for frame in gpus
             for row in frame.rows
-            if row.overrun is not None and (row.memory_used or 0) > (row.memory_limit or 0)
+            if row.overrun is not None and row.is_over
         }
         for key in self._watchdog.overruns({key: taken for key, (_, taken) in over.items()}):
             over[key][0].overrun = True

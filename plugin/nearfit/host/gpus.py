@@ -8,6 +8,9 @@ import msgspec
 
 from nearfit.core.units import GpuUuid
 
+# Why a query fails.
+UNSUPPORTED, FAILED, IMPOSSIBLE = "unsupported", "error", "impossible"
+
 MOST_WATTS = 10_000
 """A reading above this is impossible."""
 

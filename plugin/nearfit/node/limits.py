@@ -11,7 +11,7 @@ from nearfit.host.cdi import Edits
 from nearfit.host.cgroup_names import container_of
 from nearfit.host.cgroups import PodCgroup
 from nearfit.host.files import list_names
-from nearfit.host.gpus import GpuSource, Reading
+from nearfit.host.gpus import FAILED, GpuSource, Reading
 from nearfit.host.pod_logs import NameBook
 
 _PIPES_INSIDE = "/run/nearfit/mps"
@@ -85,5 +85,5 @@ class Limits:
         pipes = self._settings.mps_pipe_dir
         if pipes and not (pipes / "control").exists():
             yield f"No MPS daemon has its pipes in {pipes}, so containers run without MPS's limits. Start it."
-        if any(r.failures.get("memory_cap") == "error" for r in self._source.readings.values()):
+        if any(r.failures.get("memory_cap") == FAILED for r in self._source.readings.values()):
             yield "The driver refused a memory cap. Run as root, with the host's cgroups at --cgroup-root."

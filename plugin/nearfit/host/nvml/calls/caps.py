@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import pynvml
 
-from nearfit.host.nvml.calls.errors import FAILED, UNSUPPORTED, Error, Handle, reason
+from nearfit.host.gpus import FAILED, UNSUPPORTED
+from nearfit.host.nvml.calls.errors import Error, Handle, reason
 
 _RECHECK_SECONDS = 10
 

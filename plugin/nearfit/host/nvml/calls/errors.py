@@ -5,10 +5,10 @@ from typing import Any
 
 import pynvml
 
+from nearfit.host.gpus import FAILED, UNSUPPORTED
+
 Error = pynvml.NVMLError
 Handle = Any
-
-UNSUPPORTED, FAILED, IMPOSSIBLE = "unsupported", "error", "impossible"
 
 
 def is_lost(error: pynvml.NVMLError) -> bool:

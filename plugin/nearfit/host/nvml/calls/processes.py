@@ -7,8 +7,8 @@ from typing import Any
 import pynvml
 
 from nearfit.core.units import WHOLE_PERCENT
-from nearfit.host.gpus import Process
-from nearfit.host.nvml.calls.errors import FAILED, IMPOSSIBLE, UNSUPPORTED, Error, Handle, reason
+from nearfit.host.gpus import FAILED, IMPOSSIBLE, UNSUPPORTED, Process
+from nearfit.host.nvml.calls.errors import Error, Handle, reason
 
 _LARGEST_PID = 1 << 22
 _LARGEST_MEMORY = 1 << 50

@@ -7,17 +7,9 @@ from typing import NamedTuple
 import pynvml
 
 from nearfit.core.units import MIB
-from nearfit.host.gpus import MOST_WATTS
+from nearfit.host.gpus import FAILED, IMPOSSIBLE, MOST_WATTS, UNSUPPORTED
 from nearfit.host.nvml.calls import identity
-from nearfit.host.nvml.calls.errors import (
-    FAILED,
-    IMPOSSIBLE,
-    UNSUPPORTED,
-    Error,
-    Handle,
-    if_supported,
-    reason,
-)
+from nearfit.host.nvml.calls.errors import Error, Handle, if_supported, reason
 
 _SLOW_SECONDS = 10
 _ANY = 2.0**63
