@@ -4,7 +4,7 @@ MACHINE ?= $(shell uname -m)
 KIT = dist/nearfit-gpu-check-$(MACHINE).pyz
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint stubs constraints manifests lab test-wheel
+.PHONY: demo test goldens lint stubs constraints manifests lab test-wheel
 .PHONY: test-cluster test-delivery test-scheduler test-install test-faults test-numa test-systemd
 .PHONY: bench bench-exporter bench-packing bench-scheduler bench-ray gpu-check gpu-kit test-gpu-kit screenshot
 
@@ -13,6 +13,10 @@ demo: $(VENV)/.run
 
 test: $(VENV)/.dev
 	pytest -n 4 $(ARGS)
+
+# Rewrites tests/fixtures/golden from the product's output. Review the diff: each line is a change for users.
+goldens: $(VENV)/.dev
+	UPDATE_GOLDENS=1 pytest tests/golden $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .
