@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 MACHINE ?= $(shell uname -m)
 KIT = dist/nearfit-gpu-check-$(MACHINE).pyz
+# The release that test-upgrade starts from and rolls back to.
+RELEASE = 4a9dd58
+RELEASE_DIR = $(abspath $(VENV))/release-$(RELEASE)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test goldens lint stubs constraints manifests lab test-wheel
-.PHONY: test-cluster test-delivery test-scheduler test-install test-faults test-numa test-systemd
+.PHONY: test-cluster test-delivery test-scheduler test-install test-upgrade test-faults test-numa test-systemd
 .PHONY: bench bench-exporter bench-packing bench-scheduler bench-ray gpu-check gpu-kit test-gpu-kit screenshot
 
 demo: $(VENV)/.run
@@ -90,6 +93,9 @@ test-install: $(VENV)/.dev lab
 	hack/lab/build-image
 	hack/lab/cluster pytest tests/cluster/test_chart.py tests/cluster/test_install.py $(ARGS)
 
+test-upgrade: $(VENV)/.dev $(RELEASE_DIR)/.installed lab
+	RELEASE_DIR=$(RELEASE_DIR) hack/lab/cluster pytest tests/cluster/test_upgrade.py $(ARGS)
+
 test-faults: $(VENV)/.dev lab
 	hack/lab/cluster pytest tests/cluster/test_crashes.py tests/cluster/test_migration.py $(ARGS)
 
@@ -109,4 +115,13 @@ $(VENV)/.run: setup.cfg
 
 $(VENV)/.dev: $(VENV)/.run
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+# With the dependencies that the release pinned, which need not be today's.
+$(RELEASE_DIR)/.installed: | $(VENV)/.run
+	@git cat-file -e '$(RELEASE)^{commit}' 2>/dev/null || \
+	  { echo "This clone lacks release $(RELEASE). If it is shallow, run 'git fetch --unshallow'." >&2; exit 1; }
+	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASE) | tar -x -C "$$source" && \
+	  $(VENV)/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts --upgrade \
+	    --target $(@D) --constraint "$$source/constraints.txt" "$$source"
 	touch $@
