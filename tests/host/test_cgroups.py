@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 from cgroupspy.controllers import Controller
 
 from nearfit.core.errors import NearfitError
@@ -94,6 +95,13 @@ def test_a_process_resolves_in_every_layout(below, leaf):
 def test_a_workload_cannot_pass_for_another_pod_by_nesting():
     nested = f"0::/kubepods/pod{UID}/{ID}/kubepods/pod{'9' * 32}/{OTHER}\n"
     assert owner_of(nested) == (UID, ID)
+
+
+def test_each_kind_of_process_resolves_to_its_pod_and_container():
+    text = (Path(__file__).parents[1] / "fixtures/proc-cgroup.yaml").read_text()
+    samples = yaml.safe_load(text.format(uid=UID, slice=SLICE, id=ID, other=OTHER))
+    found = {about: list(owner_of("\n".join(sample["lines"]) + "\n")) for about, sample in samples.items()}
+    assert found == {about: sample["owner"] for about, sample in samples.items()}
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="the public cgroup samples are not beside the checkout")

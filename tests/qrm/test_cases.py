@@ -1,4 +1,4 @@
-"""Katalyst's own behaviour, from public cases, over a real socket."""
+"""Katalyst's own behaviour, from our own cases and any public ones, over a real socket."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,12 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from nearfit._proto.qrm import api_pb2 as api
+from tests.support import qrm_cases
 from tests.support.node import GIB
 from tests.support.qrm import lay_out, serve
 
 SHARED = Path(__file__).parents[3] / "shared/reference/cases"
-pytestmark = pytest.mark.skipif(not SHARED.exists(), reason="the public cases in ../shared are not here")
-CASES = json.loads((SHARED / "qrm-memory.json").read_text())["cases"] if SHARED.exists() else []
+PUBLIC = json.loads((SHARED / "qrm-memory.json").read_text())["cases"] if SHARED.exists() else []
 
 
 def as_katalyst_state(stored):
@@ -64,7 +64,7 @@ def observe(rpc, reply):
     return {}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", [*qrm_cases.CASES, *PUBLIC], ids=lambda case: case["name"])
 def test_case(rig, tmp_path, case):
     machine, config = case["machine"], case.get("config", {})
     lay_out(rig, [size / GIB for size in machine["numa_bytes"]], machine["socket_of_numa"])
@@ -89,6 +89,7 @@ def test_case(rig, tmp_path, case):
         assert {key: seen.get(key) for key in expected} == expected, step
 
 
+@pytest.mark.skipif(not SHARED.exists(), reason="the public cases in ../shared are not here")
 def test_the_public_checkpoint_is_imported(rig):
     caller = serve(rig, katalyst_state=SHARED / "katalyst-checkpoint.json")
     assert caller.reconcile() == {"pod-a/main": ("0", 7), "pod-b/main": ("1-3", 1)}
