@@ -1,69 +1,71 @@
-# node: the privileged plugin, with the exporter in it.
-# exporter: metrics alone, unprivileged, beside any other GPU plugin.
+# `node` runs the privileged node plugin, which includes the exporter.
+# `exporter` runs only the exporter, unprivileged, beside any other GPU plugin.
 mode: node
 
 image:
   # No image is published. Build the Dockerfile and push it where your nodes can pull it.
   repository: nearfit
-  # The chart's appVersion if empty.
+  # If this is empty, the tag is the chart's appVersion.
   tag: ""
-  # Used in place of the tag.
+  # If this is set, it replaces the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The settings of docs/configuration.md, such as `whole-gpus: [0, 1]`. The rights that the chart grants follow
-# from them. Directories and the port are set below instead.
+# The settings in docs/configuration.md, such as `whole-gpus: [0, 1]`. They decide which RBAC permissions the
+# chart creates. Set directories under `host` and the port under `port` instead.
 config:
   log-format: json
 
-# Where things are on the node.
+# Paths on the node.
 host:
   kubeletDir: /var/lib/kubelet
-  # The kubelet keeps this here even if its root is elsewhere.
+  # The kubelet uses this path even if its root directory is elsewhere.
   devicePluginDir: /var/lib/kubelet/device-plugins
   stateDir: /var/lib/nearfit
   cdiDir: /var/run/cdi
   toolkitCdiDir: /etc/cdi
   cgroupRoot: /sys/fs/cgroup
   logRoot: /var/log
-  # These two are used only if config.apis has qrm. The first is the kubelet's plugins_registry if empty; for
-  # Katalyst's out-of-band manager, it is /var/lib/katalyst/plugin-socks. If the second is empty, nothing is imported.
+  # Used only if config.apis has qrm. If this is empty, nearfit uses the kubelet's plugins_registry. For
+  # Katalyst's out-of-band manager, write /var/lib/katalyst/plugin-socks.
   qrmSocketDir: ""
+  # Used only if config.apis has qrm. If this is empty, nearfit imports nothing from Katalyst.
   katalystState: /var/lib/katalyst/qrm_advisor/memory_plugin_state
-  # Searched for NVML if no runtime has put it in the container: the host's own files, the GPU Operator's
-  # driver container, and GKE's. Only a privileged pod can use them.
+  # Where to look for NVML if no runtime has put it in the container. The defaults are the host's own files, the
+  # GPU Operator's driver container and GKE's driver directory. Only a privileged pod can read them.
   driverRoots: [/, /run/nvidia/driver, /home/kubernetes/bin/nvidia]
 
 # The content of Katalyst's file of extra control knobs; see docs/qrm.md.
 qrmKnobs: {}
 
-# Serves /metrics, /healthz and /readyz.
+# The port for /metrics, /healthz and /readyz.
 port: 9480
 hostNetwork: false
 
-# The exporter gets its GPUs from NVIDIA's runtime. Name its class here, unless it is the default.
+# The exporter alone gets its GPUs from NVIDIA's runtime. Name that runtime's class here, unless it is the default.
 runtimeClassName: ""
 exporter:
-  # For nodes that do not have that runtime.
+  # Turn this on for nodes that do not have NVIDIA's runtime.
   privileged: false
 
 priorityClassName: system-node-critical
-# For clusters, such as GKE, that allow that class only in a namespace with a quota for it.
+# Turn this on for clusters, such as GKE, that allow that priority class only in a namespace with a quota for it.
+# This is not a GPU quota; for that, see docs/quotas.md.
 priorityQuota: false
 openshift:
   # The SecurityContextConstraints that the DaemonSet may use. On OpenShift, write privileged.
   scc: ""
 resources:
   requests: {cpu: 50m, memory: 128Mi}
-  # Throttling would delay registration after a kubelet restart, so the CPU's limit is all that it can use.
+  # The CPU limit is high on purpose. A throttled plugin registers late after a kubelet restart, which fails pods.
   limits: {cpu: 2, memory: 512Mi}
 
 nodeSelector:
   kubernetes.io/os: linux
-# Whatever this says, it leaves a node that has the label nearfit.io/paused.
+# Whatever the affinity, nearfit's pod leaves a node that has the label nearfit.io/paused.
 affinity: {}
-# Its pods need it for as long as they run, whatever the node's taints.
+# Pods with slices need the plugin for as long as they run, so the plugin tolerates every taint.
 tolerations:
   - operator: Exists
 # How many nodes are upgraded at once: a number or a percentage.
@@ -76,23 +78,24 @@ extraVolumes: []
 extraVolumeMounts: []
 
 admissionPolicy:
-  # Refuse malformed requests for nearfit's resources, with the fix.
+  # Refuse malformed requests for nearfit's resources, with a message that gives the fix.
   requests: true
-  # Hold nearfit's right to patch nodes to its own labels and books on its own node.
+  # Let each nearfit pod patch only its own node, and only nearfit's labels and the nearfit.io/books annotation.
   nodeWrites: true
-# On `helm uninstall`, a Job takes nearfit's labels and books off all the nodes. Turn it off if other releases stay.
+# On `helm uninstall`, a Job removes those labels and that annotation from all nodes. Turn this off if other
+# releases of nearfit remain.
 unlabelOnUninstall: true
 
-# For pods with `schedulerName: nearfit`; see docs/scheduler.md. Turn it on in one release only.
+# The scheduler for pods with `schedulerName: nearfit`; see docs/scheduler.md. Turn it on in one release only.
 scheduler:
   enabled: false
   # The stock kube-scheduler, of your cluster's minor version, such as YOUR-MIRROR/kube-scheduler:v1.34.3.
   kubeSchedulerImage: ""
-  # One leads, and the others stand by.
+  # One replica leads, and the others stand by.
   replicas: 2
-  # Further processes that only plan. With none, the leader does; see docs/gangs.md.
+  # Experimental: further processes that only plan. With 0, the leader does all the planning; see docs/gangs.md.
   planners: 0
-  # Install the PodGroup CRD. Leave it off if the cluster has scheduler-plugins' own. It stays on uninstall.
+  # Install the PodGroup CRD. Leave this off if the cluster has it from scheduler-plugins. Uninstalling keeps the CRD.
   podGroupCrd: false
   # The settings of `nearfit scheduler`, except its addresses, TLS, role and Leases' namespace.
   config:
@@ -121,7 +124,8 @@ rayExporter:
     kubernetes.io/os: linux
   tolerations: []
 
-# These two need the Prometheus Operator. Give them the labels that your Prometheus selects.
+# The PodMonitor and the PrometheusRule need the Prometheus Operator.
+# Give them the labels that your Prometheus selects.
 podMonitor:
   enabled: false
   interval: 15s
@@ -129,7 +133,7 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-# A ConfigMap for Grafana's sidecar.
+# A ConfigMap with the dashboard, for Grafana's sidecar to load.
 dashboard:
   enabled: false
   labels:

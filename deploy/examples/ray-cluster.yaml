@@ -21,7 +21,7 @@ spec:
       replicas: 2
       minReplicas: 2
       maxReplicas: 2
-      # KubeRay does not take our resources for GPUs.
+      # KubeRay does not recognise nearfit's resources as GPUs.
       rayStartParams: {num-gpus: "1"}
       template:
         spec:

@@ -1,5 +1,5 @@
-# A job whose head and two workers start together. KubeRay makes no PodGroup for a RayJob, so this has its own.
-# The operator must run with no --batch-scheduler, which would replace the schedulerName.
+# A job whose head and two workers start together. KubeRay makes no PodGroup for a RayJob, so this file has one.
+# The operator must run without --batch-scheduler, which would replace the schedulerName.
 apiVersion: scheduling.x-k8s.io/v1alpha1
 kind: PodGroup
 metadata:
@@ -32,7 +32,7 @@ spec:
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
-        # KubeRay does not take our resources for GPUs.
+        # KubeRay does not recognise nearfit's resources as GPUs.
         rayStartParams: {num-gpus: "1"}
         template:
           metadata:

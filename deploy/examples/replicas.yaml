@@ -1,4 +1,4 @@
-# Four small servers, spread over the GPUs of nodes whose cards offer more than 40 GiB.
+# Four small servers, spread over the GPUs of nodes whose largest GPU has more than 40 GiB.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

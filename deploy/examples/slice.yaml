@@ -1,10 +1,10 @@
-# A quarter of a GPU, with host memory on that GPU's NUMA node. Fit the image and sizes to your own.
+# A quarter of a GPU, with host memory on that GPU's NUMA node. Change the image and sizes to suit you.
 apiVersion: v1
 kind: Pod
 metadata:
   name: slice
 spec:
-  # A taint for GPU nodes is tolerated by itself only for pods that ask for nvidia.com/gpu.
+  # Kubernetes can add this toleration automatically only to pods that request nvidia.com/gpu.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
   containers:

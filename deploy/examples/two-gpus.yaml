@@ -1,4 +1,4 @@
-# 40 GiB on each of the two best-linked GPUs. It takes remote host memory rather than wait for near.
+# 40 GiB on each of the two best-linked GPUs. If the host memory near them is full, the pod takes remote memory.
 apiVersion: v1
 kind: Pod
 metadata:

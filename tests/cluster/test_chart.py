@@ -179,7 +179,7 @@ def test_ordinary_variants_of_values_render():
 
 
 def test_the_manual_gives_a_reason_for_every_right_and_mount():
-    manual = (DEPLOY.parent / "docs/rights.md").read_text()
+    manual = (DEPLOY.parent / "docs/rbac.md").read_text()
     for mode in ("node", "exporter"):
         found = render(
             {
@@ -214,7 +214,7 @@ def test_the_scheduler_gets_the_printed_configuration_and_may_have_every_setting
     allowed = json.loads((CHART / "values.schema.json").read_text())["properties"]["scheduler"]["properties"]
     fixed = "tls-|listen|probe-address|role|lease-namespace"
     assert allowed["config"]["properties"].keys() == {key for key in SCHEDULER if not re.match(fixed, key)}
-    manual = (DEPLOY.parent / "docs/rights.md").read_text()
+    manual = (DEPLOY.parent / "docs/rbac.md").read_text()
     assert [
         name
         for rule in found["Role"]["rules"] + found["ClusterRole"]["rules"]
