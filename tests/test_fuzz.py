@@ -10,13 +10,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nearfit.config.settings import OPTIONS
-from nearfit.core.errors import NearfitError
-from nearfit.core.quantities import parse_quantity
-from nearfit.core.units import parse_id_list
+from nearfit.formats import checkpoint
+from nearfit.formats.status import report
 from nearfit.host.cgroup_names import owner_of
-from nearfit.host.pod_logs import Names
-from nearfit.node import checkpoint
-from nearfit.node.report import report
+from nearfit.model.errors import NearfitError
+from nearfit.model.pod_names import Names
+from nearfit.model.quantities import parse_quantity
+from nearfit.model.units import parse_id_list
 from tests.support.mutation import mutate
 from tests.support.node import HOST, MEMORY, PERCENT, WHOLE
 from tests.support.values import signed

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from nearfit.config.values import Address
-from nearfit.exporter import server
-from nearfit.exporter.server import MOST_ANSWERS, Page, probe, serve_port
-from nearfit.host.connections import MOST_WAITING
+from nearfit.runtime import http
+from nearfit.runtime.connections import MOST_WAITING
+from nearfit.runtime.http import MOST_ANSWERS, Page, probe, serve_port
 from tests.support.waiting import eventually
 
 OPEN_FILES = MOST_WAITING + 128
@@ -126,7 +126,7 @@ def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_boun
         (b"DELETE /page HTTP/1.1", 501, b"Use GET or HEAD.\n"),
         (b"\x16\x03\x01", 400, b"This is not an HTTP/1 request.\n"),
         (
-            b"GET /page HTTP/1.1\r\nX: " + b"x" * server._LONGEST_HEAD,
+            b"GET /page HTTP/1.1\r\nX: " + b"x" * http._LONGEST_HEAD,
             431,
             b"A request may have 16384 bytes.\n",
         ),

@@ -23,11 +23,11 @@ from hack.bench.common import (
 )
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.config.settings import load_settings
-from nearfit.core.books import Books
-from nearfit.core.links import set_score
 from nearfit.host.files import write_atomically
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
+from nearfit.model.state import Books
+from nearfit.placement.links import set_score
 from tests.support import standin
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.waiting import eventually

@@ -6,11 +6,11 @@ import statistics
 
 from hack.bench.common import at_most, in_turns, timed
 from hack.bench.extender import eight_gpus
-from nearfit.core.books import Books
-from nearfit.core.dispatch.placing import plan
-from nearfit.core.dispatch.queue import Place, Queue
-from nearfit.core.scheduling.framework import Profile
-from nearfit.core.scheduling.nodes import Node
+from nearfit.model.state import Books
+from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.framework.nodes import Node
+from nearfit.scheduler.queue.placing import plan
+from nearfit.scheduler.queue.queue import Place, Queue
 from tests.support.node import GIB
 from tests.support.scheduling import cluster_of, pod
 

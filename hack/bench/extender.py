@@ -15,8 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from hack.bench.common import at_most, for_the_record, in_turns, judge
-from nearfit.core.books import Books, ContainerGrant, PodGrant
-from nearfit.core.plan import write_plan
+from nearfit.model.plan import write_plan
+from nearfit.model.state import Books, ContainerGrant, PodGrant
 from tests.support.api_server import ApiServer
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.scheduler import PLAN, Scheduler, node_object, stored_pod

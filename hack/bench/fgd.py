@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from nearfit.core.scheduling.plugin import Scorer
-from nearfit.scheduler.trace import MILLI, gpu_count, gpu_demand
+from nearfit.scheduler.framework.plugin import Scorer
+from nearfit.simulation.trace import MILLI, gpu_count, gpu_demand
 
 
 def _shape(pod):

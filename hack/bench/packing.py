@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hack.bench.common import judge
 from hack.bench.fgd import Fgd
-from nearfit.core import names
-from nearfit.core.scheduling import plugins
-from nearfit.core.scheduling.policies import DEFAULT_POLICY, POLICIES
-from nearfit.scheduler.simulation import Order, Outcome, replay, shuffled
-from nearfit.scheduler.trace import MILLI, gpu_count, gpu_demand, read_nodes, read_pods
+from nearfit.model import names
+from nearfit.model.policies import DEFAULT_POLICY, POLICIES
+from nearfit.scheduler.framework import plugins
+from nearfit.simulation.replay import Order, Outcome, replay, shuffled
+from nearfit.simulation.trace import MILLI, gpu_count, gpu_demand, read_nodes, read_pods
 
 LOAD = 130
 PUBLISHED_BEST_FIT, PUBLISHED_FGD = 93.08, 95.39

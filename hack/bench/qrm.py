@@ -5,7 +5,7 @@ from functools import partial
 
 from hack.bench.common import at_most, for_the_record, in_turns, judge, machine
 from nearfit._proto.qrm import api_pb2 as api
-from nearfit.core.qrm.subsets import MOST_HINTS
+from nearfit.placement.qrm.subsets import MOST_HINTS
 from tests.support.qrm import BOUND, EXCLUSIVE, lay_out, request, serve
 
 ROUNDS = 60

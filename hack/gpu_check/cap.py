@@ -9,9 +9,9 @@ import pynvml
 from hack.gpu_check.loads import Loads
 from hack.gpu_check.recording import Recorder
 from hack.gpu_check.report import Report
-from nearfit.core.units import MIB
 from nearfit.host.nvml.calls.caps import Capper
 from nearfit.host.nvml.calls.errors import Error, Handle, is_absent
+from nearfit.model.units import MIB
 
 # A context takes up to 1 GiB of the cap.
 _CAP_MIB, _WITHIN_MIB, _PAST_MIB = 2048, 256, 2560

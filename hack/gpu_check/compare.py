@@ -24,11 +24,11 @@ from hack.gpu_check.loads import Load, Loads
 from hack.gpu_check.recording import Recorder
 from hack.gpu_check.report import Report
 from nearfit import __version__
-from nearfit.core.errors import NearfitError
 from nearfit.host.nvml.calls import identity
 from nearfit.host.nvml.calls.errors import Error
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.host.nvml.calls.telemetry import Telemetry
+from nearfit.model.errors import NearfitError
 
 _DIFFERS, _UNFINISHED = 1, 2
 # Each stage's processes, with their MiB. The idle one stays throughout.

@@ -9,9 +9,9 @@ from hack.gpu_check import smi
 from hack.gpu_check.exporter import Scrape
 from hack.gpu_check.loads import Load
 from hack.gpu_check.report import Report, median
-from nearfit.core.units import MIB, GpuUuid
 from nearfit.exporter.usage import Usage
 from nearfit.host.gpus import UNSUPPORTED, Process, Reading
+from nearfit.model.units import MIB, GpuUuid
 
 _PERCENT = 0.01
 # In one published capture, the driver gave 19 of a busy process's points to one that only held memory.

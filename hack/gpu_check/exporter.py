@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from nearfit.cli.demo.host import SimulatedHost
-from nearfit.cli.demo.process import NodeProcess
+from nearfit.simulation.host import SimulatedHost
+from nearfit.simulation.process import NodeProcess
 
 _SIMULATED = ("kubelet-dir", "state-dir", "cgroup-root", "log-root", "api-server")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hack.gpu_check import smi
-from nearfit.core.errors import NearfitError
+from nearfit.model.errors import NearfitError
 
 _LOOKS = 5
 

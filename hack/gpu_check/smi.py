@@ -3,8 +3,8 @@
 import subprocess
 from typing import NamedTuple
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import MIB
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import MIB
 
 
 class Field(NamedTuple):

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import GIB, HOST, MEMORY, PERCENT, nearfit
 from tests.support.standin import uuid
 

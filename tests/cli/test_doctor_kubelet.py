@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nearfit.core.versions import OLDEST_MINOR, SUPPORTED_KUBERNETES
+from nearfit.model.versions import OLDEST_MINOR, SUPPORTED_KUBERNETES
 from tests.support.api_server import NODE
 from tests.support.dra import dra_driver
 from tests.support.node import nearfit

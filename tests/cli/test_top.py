@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from nearfit.cli.top import fetch_top
-from nearfit.cli.top_picture import top_lines
+from nearfit.cli.top_printer import top_lines
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
 from tests.support.standin import gpu
 from tests.support.waiting import eventually

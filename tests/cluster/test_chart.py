@@ -11,7 +11,7 @@ import yaml
 from nearfit import __version__
 from nearfit.config.scheduler import OPTIONS as SCHEDULER
 from nearfit.config.settings import OPTIONS, load_settings
-from nearfit.core.demand import Ask, BadDemand
+from nearfit.model.request import Ask, BadDemand
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.waiting import eventually

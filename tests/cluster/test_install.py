@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nearfit.core.meters import Meters
 from nearfit.kube.client import ApiServer, Forbidden
+from nearfit.runtime.metrics import Meters
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import GIB, HOST, MEMORY, samples
 from tests.support.qrm import BOUND, Caller

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nearfit.node.managers import Managers
+from nearfit.kubelet.manager_state import Managers
 from tests.support.cluster import container, pod
 from tests.support.node import GIB, HOST, MEMORY
 from tests.support.standin import gpu, uuid

@@ -5,7 +5,7 @@ import pytest
 
 from nearfit.config import ray, scheduler
 from nearfit.config.settings import OPTIONS, load_settings
-from nearfit.core.errors import NearfitError
+from nearfit.model.errors import NearfitError
 from tests.support.node import GIB
 
 PLAIN = "whole-gpus: 0,1\nreserved-memory: 0=4Gi,1=2Gi\nsample-interval: 2\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from nearfit.core.demand import Ask, BadDemand, Wishes
+from nearfit.model.request import Ask, BadDemand, Wishes
 from tests.support.node import COUNT, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.values import ask, demand
 

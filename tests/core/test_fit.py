@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from nearfit.core import phases
-from nearfit.core.books import Books
-from nearfit.core.fit import Refusal, place
+from nearfit.model import concurrency
+from nearfit.model.state import Books
+from nearfit.placement.fit import Refusal, place
 from tests.support.node import GIB
 from tests.support.values import ask, demand, filled, machine, where
 
@@ -68,7 +68,7 @@ def test_a_pods_containers_stay_on_one_numa_node_where_they_can():
 
 @pytest.mark.parametrize("policy", ["pack", "spread"])
 def test_init_containers_count_as_their_maximum_and_sidecars_add(policy):
-    order = phases.from_spec([("early", False), ("sidecar", True), ("late", False)], ["app"])
+    order = concurrency.from_spec([("early", False), ("sidecar", True), ("late", False)], ["app"])
     asks = [ask(70, name="early", host=9), ask(10, name="sidecar", host=5), ask(65, name="late", host=6)]
     wanted = demand(*asks, ask(40, name="app", host=1), phases=order, policy=policy)
 

@@ -5,10 +5,10 @@ from itertools import combinations, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.core import phases
-from nearfit.core.books import Books, PodGrant
-from nearfit.core.fit import place
-from nearfit.core.links import best_set, set_score
+from nearfit.model import concurrency
+from nearfit.model.state import Books, PodGrant
+from nearfit.placement.fit import place
+from nearfit.placement.links import best_set, set_score
 from tests.support.node import GIB
 from tests.support.values import ask, demand, machine
 
@@ -25,7 +25,7 @@ def demands(draw):
     names = "abc"[: draw(st.integers(1, 3))]
     amounts = (st.integers(1, 5), st.sampled_from([0, 0, 40, 60, 100]), st.integers(1, 2), st.integers(0, 4))
     kinds = {name: draw(st.sampled_from(["app", "init", "sidecar"])) for name in names}
-    order = phases.from_spec(
+    order = concurrency.from_spec(
         [(n, kind == "sidecar") for n, kind in kinds.items() if kind != "app"],
         [n for n, kind in kinds.items() if kind == "app"],
     )
@@ -94,7 +94,7 @@ def test_the_best_linked_set_is_as_good_as_exhaustive_search_finds(data, count):
 
 @given(st.dictionaries(st.sampled_from("abcdef"), st.frozensets(st.integers(0, 6), min_size=1), min_size=1))
 def test_any_containers_that_share_no_id_are_in_some_phase_together(ids):
-    found = phases.from_shared_ids(ids)
+    found = concurrency.from_shared_ids(ids)
     for size in range(1, len(ids) + 1):
         for group in combinations(ids, size):
             can_overlap = all(ids[a].isdisjoint(ids[b]) for a, b in combinations(group, 2))

@@ -1,8 +1,8 @@
 import pytest
 
-from nearfit.core.health import Health, Vitals
-from nearfit.core.labels import node_labels
-from nearfit.core.machine import Gpu, Machine
+from nearfit.model.health import Health, Vitals
+from nearfit.model.labels import node_labels
+from nearfit.model.machine import Gpu, Machine
 from tests.support.node import GIB
 
 WELL = Vitals(0, 0, 0)

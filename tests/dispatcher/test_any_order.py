@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from nearfit.core.scheduling.gangs import Group
+from nearfit.scheduler.framework.gangs import Group
 from tests.support.scheduling import node
 from tests.support.world import World, gated
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from nearfit.core.dispatch.planners import owner
-from nearfit.core.scheduling.affinity import Taint
-from nearfit.core.scheduling.gangs import Group
-from nearfit.core.scheduling.pods import GangName
-from nearfit.core.scheduling.victims import Budget
+from nearfit.scheduler.framework.affinity import Taint
+from nearfit.scheduler.framework.gangs import Group
+from nearfit.scheduler.framework.pods import GangName
+from nearfit.scheduler.framework.victims import Budget
+from nearfit.scheduler.queue.planners import owner
 from tests.support.scheduling import node, pod
 from tests.support.world import World, gated
 

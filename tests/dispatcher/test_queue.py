@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nearfit.core.dispatch.queue import Place, Queue
+from nearfit.scheduler.queue.queue import Place, Queue
 from tests.support.scheduling import node, pod
 from tests.support.world import World, gated
 

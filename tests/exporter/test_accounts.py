@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nearfit.core.books import Books
 from nearfit.exporter.accounts import Accounts
 from nearfit.exporter.bookings import from_books
-from nearfit.exporter.frame import join
+from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import GpuUse, Usage
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process, Reading
-from nearfit.host.pod_logs import Names, PodName
+from nearfit.model.pod_names import Names, PodName
+from nearfit.model.state import Books
 from tests.support.values import ask, demand, filled, machine
 
 ONE = machine([(80, 0)])

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
-from nearfit.core.limits import Watchdog
+from nearfit.model.limits import Watchdog
+from nearfit.simulation.kubelet import NotStarted
 from tests.support import standin, toolkit
 from tests.support.node import COUNT, GIB, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.waiting import eventually

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from nearfit.core.exposition import family, labels
 from nearfit.exporter.families import HELP
+from nearfit.runtime.exposition import family, labels
 from tests.support.node import GIB, HOST, MEMORY, PERCENT
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.core.meters import Meters
 from nearfit.exporter.bookings import Who
-from nearfit.exporter.frame import GpuFrame, Row
-from nearfit.exporter.overruns import Overruns
+from nearfit.exporter.snapshot import GpuFrame, Row
 from nearfit.kube.client import ApiServer
 from nearfit.kube.pods import Pod
+from nearfit.node.enforcers.watchdog import Overruns
+from nearfit.runtime.metrics import Meters
 from tests.support.values import machine
 
 

@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from nearfit.core.books import Books
 from nearfit.exporter.accounts import Accounts
 from nearfit.exporter.averages import WINDOW_SECONDS
 from nearfit.exporter.bookings import from_books
-from nearfit.exporter.frame import join
+from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import Usage
 from nearfit.host.gpus import Process, Reading
-from nearfit.host.pod_logs import Names
+from nearfit.model.pod_names import Names
+from nearfit.model.state import Books
 from tests.support.values import machine
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nearfit.core.units import GIB
+from nearfit.model.units import GIB
 from tests.support.replay import disagreements, load, replay
 
 RECORDINGS = Path(__file__).parents[1] / "fixtures/nvml"

@@ -6,10 +6,10 @@ import pytest
 import yaml
 from cgroupspy.controllers import Controller
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import parse_id_list
 from nearfit.host.cgroup_names import owner_of
 from nearfit.host.cgroups import Cgroups
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import parse_id_list
 
 UID = "11111111-2222-4333-8444-555555555555"
 SLICE = UID.replace("-", "_")

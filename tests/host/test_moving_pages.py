@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from nearfit.core.errors import NearfitError
 from nearfit.host.migration import migrate_pages
+from nearfit.model.errors import NearfitError
 
 ABSENT_NODE = 63
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.core.books import Books
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
+from nearfit.model.state import Books
 from tests.support.node import GIB
 from tests.support.standin import SOURCE, gpu, uuid
 from tests.support.waiting import eventually

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from nearfit.core.books import ContainerGrant, PodGrant, WholeGrant
-from nearfit.core.errors import NearfitError
-from nearfit.node import checkpoint
-from nearfit.node.ledger import Busy, Ledger
+from nearfit.formats import checkpoint
+from nearfit.model.errors import NearfitError
+from nearfit.model.state import ContainerGrant, PodGrant, WholeGrant
+from nearfit.node.manager.store import Busy, Ledger
 from tests.support.node import GIB, HOST, MEMORY, PERCENT
 from tests.support.rigs import gpus_of
 from tests.support.values import signed

@@ -9,7 +9,7 @@ import threading
 import grpc
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.crashes import assert_sound, crash_env, killed_at
 from tests.support.node import HOST, MEMORY
 from tests.support.rigs import gpus_of

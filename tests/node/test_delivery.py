@@ -6,9 +6,9 @@ import shutil
 import msgspec
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
-from nearfit.core.errors import NearfitError
 from nearfit.host.gpus import Census
+from nearfit.model.errors import NearfitError
+from nearfit.simulation.kubelet import NotStarted
 from tests.support import toolkit
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from nearfit.core.meters import Meters
 from nearfit.kube.pods import NodePods
+from nearfit.runtime.metrics import Meters
 from tests.support.dra import DRIVER, dra_driver, resource_slice
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.standin import uuid

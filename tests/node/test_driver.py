@@ -7,12 +7,12 @@ import re
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.core.books import Books
-from nearfit.core.drivers import driver_problem, garbles_processes
-from nearfit.core.machine import MissingGpus
 from nearfit.host.gpus import Census, Device, GpuSource
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
+from nearfit.model.drivers import driver_problem, garbles_processes
+from nearfit.model.machine import MissingGpus
+from nearfit.model.state import Books
 from tests.support.node import GIB, MEMORY, nearfit
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually

@@ -7,9 +7,10 @@ import msgspec
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.core.meters import Meters
 from nearfit.host.gpus import Census
-from nearfit.node.qrm import enforcer, replies
+from nearfit.node.enforcers import qrm_memory
+from nearfit.node.frontends.qrm import replies
+from nearfit.runtime.metrics import Meters
 from tests.support.node import COUNT, HOST, MEMORY, WHOLE
 from tests.support.qrm import BOUND, EXCLUSIVE, admit_at_desk, granted, serve
 from tests.support.rigs import gpus_of
@@ -197,12 +198,12 @@ def test_an_empty_shared_set_does_not_become_the_gpus_node_alone(grace):
 
 def test_pages_are_moved_neither_off_a_gpus_node_nor_onto_it(grace, monkeypatch):
     moves = []
-    monkeypatch.setattr(enforcer, "migrate_pages", lambda _, *nodes: moves.append(nodes))
+    monkeypatch.setattr(qrm_memory, "migrate_pages", lambda _, *nodes: moves.append(nodes))
     grace.start()
     pod = grace.run("a", {MEMORY: 10})
     admit_at_desk(grace, pod.uid)
     admit_at_desk(grace, "other", EXCLUSIVE, [0])
-    mover = enforcer.Enforcer(load_settings(grace.flags, {}), lambda: grace.books, Meters())
+    mover = qrm_memory.Enforcer(load_settings(grace.flags, {}), lambda: grace.books, Meters())
 
     # One step, since a started enforcer would outlive the test.
     mover._step()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.kubelet import NotStarted
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import gpu, uuid

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
 from nearfit.host.nvml.library import find_library
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import gpu, uuid

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.core.books import Books
 from nearfit.host.gpus import Reading, Xid
 from nearfit.host.inventory import Inventory
+from nearfit.model.state import Books
 from tests.support.node import MEMORY, nearfit
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually

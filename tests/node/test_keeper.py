@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from nearfit.core.errors import NearfitError
 from nearfit.host import files
-from nearfit.node.keeper import Refused, UnknownDevices
+from nearfit.model.errors import NearfitError
+from nearfit.node.manager.manager import Refused, UnknownDevices
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid

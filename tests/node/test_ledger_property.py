@@ -10,8 +10,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from nearfit.core.errors import NearfitError
-from nearfit.node.ledger import read_books
+from nearfit.model.errors import NearfitError
+from nearfit.node.manager.store import read_books
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.rigs import Desk
 from tests.support.standin import uuid

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
-from nearfit.node.offers import LARGEST_LIST, Item, Offer, encoded_size
-from nearfit.node.servicers import listing
+from nearfit.node.frontends.deviceplugin.device_lists import LARGEST_LIST, Item, Offer, encoded_size
+from nearfit.node.frontends.deviceplugin.servicers import listing
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.rigs import gpus_of
 from tests.support.standin import gpu, uuid

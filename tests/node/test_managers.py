@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from nearfit.core.errors import NearfitError
-from nearfit.node.managers import Managers
+from nearfit.kubelet.manager_state import Managers
+from nearfit.model.errors import NearfitError
 
 BLOCKS = {node: [{"numaAffinity": [node], "type": "memory", "size": 1 << 30}] for node in (0, 1)}
 MEMORY = {

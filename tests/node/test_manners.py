@@ -9,12 +9,12 @@ from datetime import datetime
 
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
-from nearfit.core.meters import Meters
-from nearfit.core.names import BOOKS
-from nearfit.kube import outbox
+from nearfit.kube import events
 from nearfit.kube.actions import Event
 from nearfit.kube.pods import NodePods
+from nearfit.model.names import BOOKS
+from nearfit.runtime.metrics import Meters
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.api_server import NODE
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
 from tests.support.standin import gpu, uuid
@@ -97,8 +97,8 @@ def test_events_wait_out_a_failing_server_and_are_dropped_if_forbidden(rig, api)
 
 def test_the_queue_of_events_is_bounded(api_server):
     meters = Meters()
-    box = outbox.Outbox(NodePods.find(api_server.env, meters))
-    for _ in range(outbox.MOST_WAITING + 3):
+    box = events.Outbox(NodePods.find(api_server.env, meters))
+    for _ in range(events.MOST_WAITING + 3):
         box.post(None, Event("Reason", "message"))
     assert meters.dropped_events == {(): 3}
 

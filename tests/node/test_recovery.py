@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from nearfit.core.errors import NearfitError
 from nearfit.host.gpus import Census, Device
-from nearfit.node.keeper import Refused
+from nearfit.model.errors import NearfitError
+from nearfit.node.manager.manager import Refused
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid

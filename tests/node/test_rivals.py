@@ -7,10 +7,10 @@ import grpc
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.kubelet import Connection, Pod
 from nearfit.config.settings import load_settings
-from nearfit.node.assignments import assignments_file
-from nearfit.node.rivals import Rivals
+from nearfit.kubelet.device_checkpoint import assignments_file
+from nearfit.node.frontends.deviceplugin.conflicts import Rivals
+from nearfit.simulation.kubelet import Connection, Pod
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid

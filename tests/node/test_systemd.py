@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from nearfit.core.qrm.allocation import remove
 from nearfit.host import systemd as client
 from nearfit.host.cgroups import Cgroups
-from nearfit.node import systemd_pins
-from nearfit.node.qrm.bound_pins import BoundPodPins
+from nearfit.node.enforcers import systemd_pins
+from nearfit.node.enforcers.qrm_pins import BoundPodPins
+from nearfit.placement.qrm.policy import remove
 from tests.support.node import HOST, MEMORY
 from tests.support.qrm import BOUND, admit_at_desk
 from tests.support.systemd import Systemd

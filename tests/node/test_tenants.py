@@ -5,14 +5,14 @@ import tracemalloc
 
 import pytest
 
-from nearfit.core.demand import MOST_ANNOTATIONS
-from nearfit.core.meters import Meters
-from nearfit.core.units import MIB
 from nearfit.kube import client
 from nearfit.kube.nesting import read_any_depth
-from nearfit.kube.objects import read_pod
 from nearfit.kube.pods import NodePods
-from nearfit.node.keeper import Refused
+from nearfit.model.request import MOST_ANNOTATIONS
+from nearfit.model.units import MIB
+from nearfit.node.manager.manager import Refused
+from nearfit.runtime.metrics import Meters
+from nearfit.scheduler.api_objects import read_pod
 from tests.support.node import MEMORY
 from tests.support.scheduler import stored_pod
 from tests.support.standin import uuid

@@ -2,9 +2,9 @@
 
 import pytest
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.unbooked import MemoryUse
-from nearfit.kube import books as annotation
+from nearfit.formats import annotation
+from nearfit.model.errors import NearfitError
+from nearfit.placement.unallocated import MemoryUse
 from tests.support.node import GIB, MEMORY
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.kubelet import NotStarted
-from nearfit.core.unbooked import MemoryUse
+from nearfit.placement.unallocated import MemoryUse
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.core.books import Books
-from nearfit.core.machine import Machine, NumaNode
-from nearfit.core.qrm.entries import Entry, Level, Role
-from nearfit.core.qrm.hints import hints
-from nearfit.core.qrm.request import NoRoom, Request
-from nearfit.core.qrm.subsets import MOST_HINTS
+from nearfit.model.machine import Machine, NumaNode
+from nearfit.model.qrm import Entry, Level, Role
+from nearfit.model.state import Books
+from nearfit.placement.qrm.hints import hints
+from nearfit.placement.qrm.request import NoRoom, Request
+from nearfit.placement.qrm.subsets import MOST_HINTS
 
 
 def ask(sizes, per_socket, charges, need, *, exclusive=True):

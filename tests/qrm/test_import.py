@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nearfit.config.settings import load_settings
-from nearfit.core.books import Books
-from nearfit.core.errors import NearfitError
-from nearfit.node import checkpoint
-from nearfit.node.qrm.katalyst import take_over
+from nearfit.formats import checkpoint
+from nearfit.model.errors import NearfitError
+from nearfit.model.state import Books
+from nearfit.node.frontends.qrm.katalyst import take_over
 from tests.support.mutation import mutate
 from tests.support.node import nearfit
 from tests.support.qrm import BOUND, SOCKET, Caller, serve

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from nearfit.config.knobs import read_knobs
-from nearfit.core.errors import NearfitError
+from nearfit.model.errors import NearfitError
 from tests.support.qrm import BOUND, lay_out, qos, serve
 from tests.support.waiting import eventually
 

@@ -12,14 +12,14 @@ import grpc
 import pytest
 
 from nearfit._proto.qrm import api_pb2 as api
-from nearfit.core.books import Books
-from nearfit.core.errors import NearfitError
-from nearfit.core.qrm.allocation import allocate
-from nearfit.core.qrm.entries import Entry, Knob, Level, Role
-from nearfit.core.qrm.request import Request
-from nearfit.node import checkpoint
-from nearfit.node.qrm.upkeep import Upkeep
-from nearfit.node.sighting import Sighting
+from nearfit.formats import checkpoint
+from nearfit.model.errors import NearfitError
+from nearfit.model.qrm import Entry, Knob, Level, Role
+from nearfit.model.state import Books
+from nearfit.node.frontends.qrm.reconciler import Upkeep
+from nearfit.node.manager.pod_snapshot import Sighting
+from nearfit.placement.qrm.policy import allocate
+from nearfit.placement.qrm.request import Request
 from tests.support.node import GIB
 from tests.support.qrm import BOUND, EXCLUSIVE, RESIZING, SOCKET, Caller, qos, serve, total
 from tests.support.waiting import eventually

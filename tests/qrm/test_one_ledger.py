@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from nearfit.cli.demo.kubelet import NotStarted
+from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import COUNT, GIB, HOST, MEMORY, WHOLE, nearfit
 from tests.support.qrm import BOUND, DEDICATED, EXCLUSIVE, lay_out, serve
 from tests.support.rigs import gpus_of

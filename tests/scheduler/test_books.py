@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from nearfit.core.books import Books, WholeGrant
-from nearfit.core.errors import NearfitError
-from nearfit.core.fit import place
-from nearfit.core.machine import Pool
-from nearfit.core.scheduling.cluster import Promise
-from nearfit.kube.books import decode, encode
+from nearfit.formats.annotation import decode, encode
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import Pool
+from nearfit.model.state import Books, WholeGrant
+from nearfit.placement.fit import place
+from nearfit.scheduler.framework.cluster import Promise
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
 from tests.support.scheduling import best, cluster_of, node, pod, ranking
 from tests.support.values import ask, demand, filled, machine, where

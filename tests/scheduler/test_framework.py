@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nearfit.core.scheduling import plugins
-from nearfit.core.scheduling.framework import PluginError
-from nearfit.core.scheduling.plugin import Scorer
-from nearfit.core.scheduling.preemption import find_candidate
-from nearfit.core.scheduling.status import SKIP, Code, Status, merge, unresolvable, unschedulable
-from nearfit.core.scheduling.victims import Rules
+from nearfit.scheduler.framework import plugins
+from nearfit.scheduler.framework.framework import PluginError
+from nearfit.scheduler.framework.plugin import Scorer
+from nearfit.scheduler.framework.preemption import find_candidate
+from nearfit.scheduler.framework.status import SKIP, Code, Status, merge, unresolvable, unschedulable
+from nearfit.scheduler.framework.victims import Rules
 from tests.support.node import MEMORY
 from tests.support.scheduling import attempt, best, cluster_of, node, pod, ranking
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nearfit.kube.objects import read_budget, read_node, read_pod
+from nearfit.scheduler.api_objects import read_budget, read_node, read_pod
 from tests.support.cluster import container
 from tests.support.node import GIB, MEMORY, WHOLE
 from tests.support.scheduler import node_object, stored_pod

@@ -5,9 +5,9 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.core.books import PodGrant
-from nearfit.core.fit import place
-from nearfit.core.scheduling.policies import POLICIES
+from nearfit.model.policies import POLICIES
+from nearfit.model.state import PodGrant
+from nearfit.placement.fit import place
 from tests.support.node import HOST, MEMORY
 from tests.support.scheduling import attempt, cluster_of, node, pod
 

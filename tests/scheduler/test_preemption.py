@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.core.books import PodGrant
-from nearfit.core.scheduling.affinity import Expression
-from nearfit.core.scheduling.preemption import amend, find_candidate
-from nearfit.core.scheduling.victims import Budget, Rules
+from nearfit.model.state import PodGrant
+from nearfit.scheduler.framework.affinity import Expression
+from nearfit.scheduler.framework.preemption import amend, find_candidate
+from nearfit.scheduler.framework.victims import Budget, Rules
 from tests.support.scheduling import attempt, cluster_of, node, pod
 
 ANY = Rules(now=1000)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.scheduling.policies import POLICIES
-from nearfit.scheduler.simulation import Order, Outcome, replay, shuffled
-from nearfit.scheduler.trace import gpu_demand, read_nodes, read_pods
+from nearfit.model.errors import NearfitError
+from nearfit.model.policies import POLICIES
+from nearfit.simulation.replay import Order, Outcome, replay, shuffled
+from nearfit.simulation.trace import gpu_demand, read_nodes, read_pods
 from tests.support.node import nearfit
 
 OPENB = Path(__file__).parents[3] / "shared/traces/openb"

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from nearfit.node.ledger import read_books
+from nearfit.node.manager.store import read_books
 from tests.support.node import GIB
 
 

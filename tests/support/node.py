@@ -7,7 +7,7 @@ import urllib.error
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from nearfit.cli.demo.process import NodeProcess
+from nearfit.simulation.process import NodeProcess
 from tests.support.waiting import eventually
 
 MEMORY = "nearfit.io/gpu-memory-gib"

@@ -10,8 +10,8 @@ from nearfit._proto.pluginregistration import api_pb2_grpc as watcher_rpc
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit._proto.qrm import api_pb2_grpc as rpc
 from nearfit.config.settings import load_settings
-from nearfit.core.qrm.allocation import allocate
-from nearfit.node.qrm.reading import Reader
+from nearfit.node.frontends.qrm.requests import Reader
+from nearfit.placement.qrm.policy import allocate
 from tests.support.node import GIB
 from tests.support.waiting import eventually
 

@@ -9,11 +9,11 @@ import pynvml
 from hack.gpu_check import smi
 from hack.gpu_check.recording import FORMAT, Player
 from hack.gpu_check.report import median
-from nearfit.core.units import MIB
 from nearfit.host.gpus import FAILED, IMPOSSIBLE
 from nearfit.host.nvml.calls import identity, telemetry
 from nearfit.host.nvml.calls.caps import Capper
 from nearfit.host.nvml.calls.processes import read_processes
+from nearfit.model.units import MIB
 
 
 def load(path):

@@ -5,18 +5,18 @@ import uuid as uuids
 from types import SimpleNamespace
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.cli.demo.host import SimulatedHost
-from nearfit.cli.demo.kubelet import Connection, NotStarted, SimulatedKubelet
 from nearfit.config.settings import load_settings
-from nearfit.core.meters import Meters
 from nearfit.host.gpus import Census, Device, GpuSource, Reading
 from nearfit.host.inventory import Inventory
-from nearfit.node.keeper import Keeper
-from nearfit.node.ledger import Ledger
-from nearfit.node.limits import Limits
-from nearfit.node.offers import Offer
-from nearfit.node.servicers import WholeServicer, listing
-from nearfit.node.specs import new_cdi_name
+from nearfit.node.enforcers.driver_cap import Limits
+from nearfit.node.frontends.deviceplugin.device_lists import Offer
+from nearfit.node.frontends.deviceplugin.servicers import WholeServicer, listing
+from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
+from nearfit.node.manager.manager import Keeper
+from nearfit.node.manager.store import Ledger
+from nearfit.runtime.metrics import Meters
+from nearfit.simulation.host import SimulatedHost
+from nearfit.simulation.kubelet import Connection, NotStarted, SimulatedKubelet
 from tests.support import toolkit
 from tests.support.node import GIB, WHOLE, Node
 from tests.support.standin import gpu, uuid

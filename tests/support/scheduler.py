@@ -11,9 +11,9 @@ import urllib.request
 
 import yaml
 
-from nearfit.core.books import Books
-from nearfit.kube.books import encode
+from nearfit.formats.annotation import encode
 from nearfit.kube.client import ApiServer
+from nearfit.model.state import Books
 from tests.support.cluster import container, pod
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, Service, nearfit
 from tests.support.waiting import eventually

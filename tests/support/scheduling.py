@@ -1,11 +1,11 @@
 """Short ways to write the scheduler's values, and to ask its framework. Sizes are in GiB."""
 
-from nearfit.core.books import Books
-from nearfit.core.scheduling.cluster import Cluster
-from nearfit.core.scheduling.framework import Attempt, Profile
-from nearfit.core.scheduling.nodes import Node
-from nearfit.core.scheduling.pods import Pod
-from nearfit.core.scheduling.policies import DEFAULT_POLICY, POLICIES
+from nearfit.model.policies import DEFAULT_POLICY, POLICIES
+from nearfit.model.state import Books
+from nearfit.scheduler.framework.cluster import Cluster
+from nearfit.scheduler.framework.framework import Attempt, Profile
+from nearfit.scheduler.framework.nodes import Node
+from nearfit.scheduler.framework.pods import Pod
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.values import machine, where
 

@@ -3,10 +3,10 @@
 import hashlib
 import re
 
-from nearfit.core.books import Books, PodGrant
-from nearfit.core.demand import Ask, Demand, Wishes
-from nearfit.core.fit import place
-from nearfit.core.machine import Gpu, Machine, NumaNode
+from nearfit.model.machine import Gpu, Machine, NumaNode
+from nearfit.model.request import Ask, Demand, Wishes
+from nearfit.model.state import Books, PodGrant
+from nearfit.placement.fit import place
 from tests.support.node import GIB
 
 

@@ -3,18 +3,18 @@
 from collections import Counter, deque
 from dataclasses import replace
 
-from nearfit.core import names
-from nearfit.core.dispatch.board import Counts, Options
-from nearfit.core.dispatch.dispatcher import Dispatcher
-from nearfit.core.dispatch.effects import Assign, Bind, End, Refuse, Release, SetStatus, Tell, Unmark
-from nearfit.core.dispatch.placing import NoRoom, plan
-from nearfit.core.dispatch.planners import Planners
-from nearfit.core.errors import NearfitError
-from nearfit.core.plan import Plan, read_plan
-from nearfit.core.scheduling.framework import Profile
-from nearfit.core.scheduling.gangs import Group
-from nearfit.core.scheduling.pods import GangName
-from nearfit.core.scheduling.victims import Rules
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.model.plan import Plan, read_plan
+from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.framework.gangs import Group
+from nearfit.scheduler.framework.pods import GangName
+from nearfit.scheduler.framework.victims import Rules
+from nearfit.scheduler.queue.board import Counts, Options
+from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.effects import Assign, Bind, End, Refuse, Release, SetStatus, Tell, Unmark
+from nearfit.scheduler.queue.placing import NoRoom, plan
+from nearfit.scheduler.queue.planners import Planners
 from tests.support.node import GIB, MEMORY
 from tests.support.scheduling import cluster_of, pod
 

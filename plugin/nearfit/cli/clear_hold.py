@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from nearfit.cli.top import fetch_top
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.units import GpuUuid, join_ids
 from nearfit.host.holds import hold_file, read_holds
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.units import GpuUuid, join_ids
 
 
 def clear_hold(state_dir: Path, name: str) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from nearfit.core.books import PodGrant
-from nearfit.core.errors import NearfitError, printable, quote
-from nearfit.core.scheduling.cluster import Cluster
-from nearfit.core.scheduling.framework import Attempt, Profile
-from nearfit.core.scheduling.nodes import View
-from nearfit.core.scheduling.pods import Pod
-from nearfit.core.scheduling.policies import POLICIES
-from nearfit.core.units import in_gib, join_ids
 from nearfit.kube.client import ApiServer
-from nearfit.scheduler.mirror import read_once
+from nearfit.model.errors import NearfitError, printable, quote
+from nearfit.model.policies import POLICIES
+from nearfit.model.state import PodGrant
+from nearfit.model.units import in_gib, join_ids
+from nearfit.scheduler.framework.cluster import Cluster
+from nearfit.scheduler.framework.framework import Attempt, Profile
+from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.informers import read_once
 
 
 def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:

@@ -9,15 +9,15 @@ from nearfit import __version__
 from nearfit.cli import service
 from nearfit.config.settings import Settings
 from nearfit.config.values import Reserve
-from nearfit.exporter.monitor import Monitor
+from nearfit.exporter.collector import Monitor
 from nearfit.exporter.pod_resources import PodResources
 from nearfit.exporter.routes import metrics_route, top_route
-from nearfit.exporter.server import EXPORTER_SOCKET, probe, serve_port, serve_socket
 from nearfit.exporter.usage import Usage
 from nearfit.exporter.views import OtherPluginsView
 from nearfit.host.gpus import GpuSource
 from nearfit.host.inventory import Inventory, missing_driver
 from nearfit.kube.pods import NodePods
+from nearfit.runtime.http import EXPORTER_SOCKET, probe, serve_port, serve_socket
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from nearfit import __version__
 from nearfit.config import ray
 from nearfit.config import scheduler as scheduling
 from nearfit.config.settings import OPTIONS, SWITCH, Settings, load, load_settings
-from nearfit.core.errors import NearfitError
-from nearfit.core.scheduling.policies import DEFAULT_POLICY, POLICIES
+from nearfit.model.errors import NearfitError
+from nearfit.model.policies import DEFAULT_POLICY, POLICIES
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -138,7 +138,7 @@ def clear_hold(gpu: str, **flags: str | None) -> None:
 def unlabel() -> None:
     """Take nearfit's labels and books off every node, after it has been uninstalled."""
     from nearfit.kube.client import ApiServer
-    from nearfit.kube.own_node import unlabel_all
+    from nearfit.node.controllers.node_publisher import unlabel_all
 
     click.echo(f"Nodes unlabelled: {len(unlabel_all(ApiServer.required(os.environ)))}")
 
@@ -152,7 +152,7 @@ def scheduler(print_config: bool, **flags: str | None) -> None:
     if print_config:
         import yaml
 
-        from nearfit.scheduler.kube_config import kube_scheduler_config
+        from nearfit.scheduler.extender.kube_config import kube_scheduler_config
 
         kubeconfig = next(filter(os.path.isfile, os.environ.get("KUBECONFIG", "").split(os.pathsep)), "")
         click.echo(yaml.safe_dump(kube_scheduler_config(settings, kubeconfig), sort_keys=False), nl=False)
@@ -278,7 +278,7 @@ _DEMO_ADDRESS = "127.0.0.1:0"
 def demo(once: bool, **flags: str | None) -> None:
     """Run a whole node on simulated GPUs, with no cluster and no root."""
     settings = _settings(flags, metrics_address=_DEMO_ADDRESS)
-    from nearfit.cli.demo.tour import run_demo
+    from nearfit.cli.demo import run_demo
 
     run_demo(settings.metrics_address, once=once)
 

@@ -14,32 +14,32 @@ import msgspec
 
 from nearfit import __version__
 from nearfit.cli import service
-from nearfit.cli.manners import Manners
 from nearfit.config.knobs import read_knobs
 from nearfit.config.settings import Settings
 from nearfit.config.values import Address
-from nearfit.core.books import Books
-from nearfit.core.errors import NearfitError
-from nearfit.core.limits import InForce, weakest
-from nearfit.core.meters import Meters
-from nearfit.exporter.frame import Frame
+from nearfit.exporter.collector import Monitor
 from nearfit.exporter.memory_use import memory_use
-from nearfit.exporter.monitor import Monitor
-from nearfit.exporter.overruns import Overruns
 from nearfit.exporter.routes import metrics_route, top_route
-from nearfit.exporter.server import NODE_SOCKET, Page, Routes, probe, serve_port, serve_socket
+from nearfit.exporter.snapshot import Frame
 from nearfit.exporter.views import LedgerView
+from nearfit.formats.status import report
 from nearfit.host.gpus import GpuSource
 from nearfit.host.inventory import Inventory, missing_driver
 from nearfit.host.pod_logs import read_names
 from nearfit.host.procfs import boot_id
 from nearfit.kube.pods import NodePods
-from nearfit.node.keeper import Keeper
-from nearfit.node.ledger import Busy, Ledger
-from nearfit.node.limits import Limits
-from nearfit.node.plugin import Plugin
-from nearfit.node.report import report
-from nearfit.node.sockets import check_directory
+from nearfit.kubelet.sockets import check_directory
+from nearfit.model.errors import NearfitError
+from nearfit.model.limits import InForce, weakest
+from nearfit.model.state import Books
+from nearfit.node.controllers.cluster_reporter import Manners
+from nearfit.node.enforcers.driver_cap import Limits
+from nearfit.node.enforcers.watchdog import Overruns
+from nearfit.node.manager.manager import Keeper
+from nearfit.node.manager.reconciler import Plugin
+from nearfit.node.manager.store import Busy, Ledger
+from nearfit.runtime.http import NODE_SOCKET, Page, Routes, probe, serve_port, serve_socket
+from nearfit.runtime.metrics import Meters
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
     plugin = Plugin(settings, keeper, meters, first_reading)
     problems = [keeper.problems]
     if "qrm" in settings.apis:
-        from nearfit.node.qrm.enforcer import Enforcer
-        from nearfit.node.qrm.front import QrmFront
+        from nearfit.node.enforcers.qrm_memory import Enforcer
+        from nearfit.node.frontends.qrm.frontend import QrmFront
 
         plugin.add(QrmFront(settings, knobs, keeper, meters, api))
         enforcer = Enforcer(settings, lambda: ledger.books, meters)

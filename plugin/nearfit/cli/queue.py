@@ -12,16 +12,16 @@ from rich.table import Table
 
 from nearfit.cli.scheduler import options_of
 from nearfit.config.scheduler import SchedulerSettings
-from nearfit.core.dispatch.board import Counts
-from nearfit.core.dispatch.dispatcher import Dispatcher
-from nearfit.core.dispatch.planners import Planners
-from nearfit.core.dispatch.units import State, Unit
-from nearfit.core.errors import printable
-from nearfit.core.scheduling.framework import Profile
-from nearfit.core.scheduling.policies import POLICIES
-from nearfit.dispatcher.groups import Groups
 from nearfit.kube.client import ApiServer
-from nearfit.scheduler.mirror import read_once
+from nearfit.model.errors import printable
+from nearfit.model.policies import POLICIES
+from nearfit.scheduler.dispatcher.groups import Groups
+from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.informers import read_once
+from nearfit.scheduler.queue.board import Counts
+from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.planners import Planners
+from nearfit.scheduler.queue.units import State, Unit
 
 
 def show_queue(settings: SchedulerSettings, namespace: str | None, *, as_json: bool) -> None:

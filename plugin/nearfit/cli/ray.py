@@ -6,14 +6,14 @@ import signal
 import time
 
 from nearfit import __version__
-from nearfit.cli import logs
 from nearfit.config.ray import RaySettings
-from nearfit.core.exposition import CONTENT_TYPE
 from nearfit.exporter import own
-from nearfit.exporter.server import Page, probe, serve_port
 from nearfit.kube.client import ApiServer
 from nearfit.ray import series
 from nearfit.ray.watches import Watches
+from nearfit.runtime import logs
+from nearfit.runtime.exposition import CONTENT_TYPE
+from nearfit.runtime.http import Page, probe, serve_port
 
 log = logging.getLogger(__name__)
 

@@ -16,25 +16,26 @@ from typing import NamedTuple
 from aiohttp import web
 
 from nearfit import __version__
-from nearfit.cli import logs
-from nearfit.cli.scheduler_metrics import of_dispatcher, of_extender
 from nearfit.config.scheduler import SchedulerSettings
-from nearfit.core.dispatch.board import Counts, Options
-from nearfit.core.dispatch.dispatcher import Dispatcher
-from nearfit.core.dispatch.planners import Planners
-from nearfit.core.scheduling.framework import Profile
-from nearfit.core.scheduling.policies import POLICIES
-from nearfit.dispatcher.groups import Groups
-from nearfit.dispatcher.leases import Leases
-from nearfit.dispatcher.planner import Planner
-from nearfit.dispatcher.service import Service
 from nearfit.kube.client import ApiServer
-from nearfit.scheduler import listening, wire
-from nearfit.scheduler.extender import Extender
-from nearfit.scheduler.mirror import Mirror
-from nearfit.scheduler.preemptor import Preemptor
-from nearfit.scheduler.recorder import Recorder
-from nearfit.scheduler.waker import Waker
+from nearfit.model.policies import POLICIES
+from nearfit.runtime import logs
+from nearfit.scheduler.dispatcher.groups import Groups
+from nearfit.scheduler.dispatcher.leases import Leases
+from nearfit.scheduler.dispatcher.planner import Planner
+from nearfit.scheduler.dispatcher.service import Service
+from nearfit.scheduler.extender import handlers
+from nearfit.scheduler.extender import server as extender_server
+from nearfit.scheduler.extender.extender import Extender
+from nearfit.scheduler.extender.preemptor import Preemptor
+from nearfit.scheduler.extender.recorder import Recorder
+from nearfit.scheduler.extender.waker import Waker
+from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.informers import Mirror
+from nearfit.scheduler.metrics import of_dispatcher, of_extender
+from nearfit.scheduler.queue.board import Counts, Options
+from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.planners import Planners
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,11 @@ def options_of(settings: SchedulerSettings) -> Options:
 
 
 async def _run(settings: SchedulerSettings) -> None:
-    tls, server, loop = listening.tls_of(settings), ApiServer.required(os.environ), asyncio.get_running_loop()
+    tls, server, loop = (
+        extender_server.tls_of(settings),
+        ApiServer.required(os.environ),
+        asyncio.get_running_loop(),
+    )
     loop.set_default_executor(ThreadPoolExecutor(_WRITERS))
     loop.set_exception_handler(_crash)
     recorder, mirror = Recorder(), Mirror(server, loop.call_soon_threadsafe, time.time)
@@ -83,9 +88,9 @@ async def _run(settings: SchedulerSettings) -> None:
         return web.Response(text="".join(role.metrics()))
 
     probes = [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]
-    address = await listening.serve(settings.listen, [*role.routes, *probes], tls)
+    address = await extender_server.serve(settings.listen, [*role.routes, *probes], tls)
     if settings.probe_address:
-        await listening.serve(settings.probe_address, probes)
+        await extender_server.serve(settings.probe_address, probes)
     # The same after a restart, which then need not wait for its own Lease to expire.
     leases.identity = f"{socket.gethostname()}:{address.port}"
     log.info("nearfit %s serves %s and metrics on %s", __version__, role.name, address)
@@ -131,7 +136,7 @@ def _as_everything(
         ]
 
     return _Role(
-        "kube-scheduler", wire.routes(extender, recorder), [groups.run, service.run, waker.run], metrics
+        "kube-scheduler", handlers.routes(extender, recorder), [groups.run, service.run, waker.run], metrics
     )
 
 

@@ -9,16 +9,16 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from nearfit.cli import logs
 from nearfit.config.settings import Settings
-from nearfit.core.errors import NearfitError
-from nearfit.core.meters import Meters
 from nearfit.exporter.usage import Usage
 from nearfit.host.gpus import GpuSource
 from nearfit.host.nvml.source import NvmlGpus
 from nearfit.host.simulated import SimulatedGpus
 from nearfit.host.sysfs import read_numa_nodes
 from nearfit.kube.pods import NodePods
+from nearfit.model.errors import NearfitError
+from nearfit.runtime import logs
+from nearfit.runtime.metrics import Meters
 
 log = logging.getLogger(__name__)
 

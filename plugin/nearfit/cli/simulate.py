@@ -14,9 +14,9 @@ from rich.progress import Progress
 from rich.table import Table
 
 from nearfit.cli.plot import plot
-from nearfit.core.errors import NearfitError, quote
-from nearfit.scheduler.simulation import Order, Outcome, Placement, replay, shuffled
-from nearfit.scheduler.trace import MILLI, capacity, read_nodes, read_pods
+from nearfit.model.errors import NearfitError, quote
+from nearfit.simulation.replay import Order, Outcome, Placement, replay, shuffled
+from nearfit.simulation.trace import MILLI, capacity, read_nodes, read_pods
 
 _FIRST_SEED = 42
 _FULL = 100

@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from nearfit.config.settings import Settings
-from nearfit.core.errors import NearfitError
-from nearfit.exporter.server import NODE_SOCKET, ask_socket
+from nearfit.formats.checkpoint import Damaged
+from nearfit.formats.status import Report, report
 from nearfit.host.pod_logs import read_names
-from nearfit.node.checkpoint import Damaged
-from nearfit.node.ledger import read_books
-from nearfit.node.report import Report, report
+from nearfit.model.errors import NearfitError
+from nearfit.node.manager.store import read_books
+from nearfit.runtime.http import NODE_SOCKET, ask_socket
 
 
 def fetch_report(state_dir: Path, log_root: Path) -> Report:
@@ -40,6 +40,6 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         return
     from rich.console import Console
 
-    from nearfit.cli.picture import draw
+    from nearfit.cli.status_printer import draw
 
     draw(found, Console())

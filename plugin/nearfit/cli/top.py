@@ -12,12 +12,12 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from nearfit.cli import service
-from nearfit.cli.picture import plain
-from nearfit.cli.top_picture import top_lines
+from nearfit.cli.status_printer import plain
+from nearfit.cli.top_printer import top_lines
 from nearfit.config.settings import Settings
-from nearfit.core.errors import NearfitError
 from nearfit.exporter.routes import Top, top
-from nearfit.exporter.server import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
+from nearfit.model.errors import NearfitError
+from nearfit.runtime.http import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
 
 _WAIT_FOR_SAMPLES = 5
 

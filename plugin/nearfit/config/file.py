@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from nearfit.config.reading import LARGEST_FILE, read_small
-from nearfit.core.errors import NearfitError, quote
+from nearfit.model.errors import NearfitError, quote
 
 _MOST_EVENTS = 10_000
 _NULLS = ("", "~", "null", "Null", "NULL")

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from nearfit.config.reading import read_small
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.qrm.entries import Knob, Level
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.qrm import Knob, Level
 
 # Those of the runtime's LinuxContainerResources that the kubelet can set from text. It fails a pod on others.
 _OCI_PROPERTIES = (

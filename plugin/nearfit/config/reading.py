@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.units import MIB
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.units import MIB
 
 LARGEST_FILE = MIB
 

@@ -9,8 +9,8 @@ from nearfit.config import values
 from nearfit.config.settings import OPTIONS as NODE_OPTIONS
 from nearfit.config.settings import Option, options_of
 from nearfit.config.values import Address
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.scheduling.policies import POLICIES
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.policies import POLICIES
 
 
 def _file(help: str) -> Option:

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from nearfit.config import values
 from nearfit.config.values import Address, GpuSelection, Reserve
-from nearfit.core.errors import NearfitError, closest, quote
+from nearfit.model.errors import NearfitError, closest, quote
 
 SWITCH = "[true|false]"
 

@@ -9,9 +9,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.units import LARGEST_QUANTITY, LARGEST_XID, MIB, GpuUuid, NumaId
-from nearfit.core.xids import HARMLESS
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.units import LARGEST_QUANTITY, LARGEST_XID, MIB, GpuUuid, NumaId
+from nearfit.model.xids import HARMLESS
 
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _QUANTITY = re.compile(_NUMBER + r"(?:[eE]\+?([0-9]{1,2}))? ?([A-Za-z]*)")

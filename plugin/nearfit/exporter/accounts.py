@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nearfit.core.units import PodUid
 from nearfit.exporter.bookings import Who
-from nearfit.exporter.frame import Row
+from nearfit.exporter.snapshot import Row
 from nearfit.exporter.usage import GpuUse
 from nearfit.host.gpus import MOST_WATTS, Reading
-from nearfit.host.pod_logs import Names
+from nearfit.model.pod_names import Names
+from nearfit.model.units import PodUid
 
 # A container's counters go on from where they were if it is back on the GPU within this time.
 _LINGER_SECONDS = 300

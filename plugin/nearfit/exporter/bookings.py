@@ -4,10 +4,10 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nearfit.core.books import Books, Holding
-from nearfit.core.machine import Gpu
-from nearfit.core.units import WHOLE_PERCENT, GpuUuid, PodUid
-from nearfit.host.pod_logs import Names, PodName
+from nearfit.model.machine import Gpu
+from nearfit.model.pod_names import Names, PodName
+from nearfit.model.state import Books, Holding
+from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid
 
 
 class Who(NamedTuple):

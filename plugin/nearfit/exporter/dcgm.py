@@ -1,9 +1,9 @@
 """The same readings under dcgm-exporter's names, units and labels."""
 
-from nearfit.core.exposition import family, labels
-from nearfit.core.units import MIB
-from nearfit.exporter.frame import Frame, GpuFrame
+from nearfit.exporter.snapshot import Frame, GpuFrame
 from nearfit.exporter.xid_names import xid_name
+from nearfit.model.units import MIB
+from nearfit.runtime.exposition import family, labels
 
 # After DCGM_FI_: the reading, how many of DCGM's unit make one of ours, and the help.
 SERIES = {

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from nearfit.core.unbooked import MemoryUse
-from nearfit.core.units import GpuUuid, PodUid
 from nearfit.exporter.usage import GpuUse, Usage
+from nearfit.model.units import GpuUuid, PodUid
+from nearfit.placement.unallocated import MemoryUse
 
 
 def memory_use(usage: Usage) -> dict[GpuUuid, MemoryUse]:

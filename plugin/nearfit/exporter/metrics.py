@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from nearfit.core.exposition import Sample, column, escape, family, labels
 from nearfit.exporter.bookings import Who
 from nearfit.exporter.families import CONTAINER, GPU_READINGS, HELP, NUMA
-from nearfit.exporter.frame import Frame, GpuFrame
+from nearfit.exporter.snapshot import Frame, GpuFrame
+from nearfit.runtime.exposition import Sample, column, escape, family, labels
 
 _Family = tuple[str, Iterable[Sample]]
 

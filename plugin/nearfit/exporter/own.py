@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from nearfit import __version__
-from nearfit.core.exposition import family, labels
-from nearfit.core.meters import Key, Meters, Timings
 from nearfit.exporter.families import HELP, OWN
+from nearfit.runtime.exposition import family, labels
+from nearfit.runtime.metrics import Key, Meters, Timings
 
 
 def render(meters: Meters) -> list[str]:

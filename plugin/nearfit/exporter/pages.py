@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import NumaId, PodUid
 from nearfit.host.cgroups import Cgroups, PodCgroup
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import NumaId, PodUid
 
 _LONGEST_PERIOD = 10
 

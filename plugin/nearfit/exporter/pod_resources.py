@@ -14,11 +14,11 @@ import grpc
 
 from nearfit._proto.podresources import api_pb2 as api
 from nearfit._proto.podresources import api_pb2_grpc as rpc
-from nearfit.core.machine import Gpu, Machine
-from nearfit.core.units import MIB, GpuUuid, PodUid
 from nearfit.exporter.bookings import Booking, Bookings, Who, whole
 from nearfit.host.files import grpc_address
-from nearfit.host.pod_logs import Names, PodName
+from nearfit.model.machine import Gpu, Machine
+from nearfit.model.pod_names import Names, PodName
+from nearfit.model.units import MIB, GpuUuid, PodUid
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from nearfit.config.settings import Settings
-from nearfit.core.exposition import CONTENT_TYPE
-from nearfit.core.meters import Meters
 from nearfit.exporter import dcgm, metrics, own
-from nearfit.exporter.frame import Frame
-from nearfit.exporter.server import Page
+from nearfit.exporter.snapshot import Frame
 from nearfit.host.gpus import Process
 from nearfit.host.procfs import process_name
+from nearfit.runtime.exposition import CONTENT_TYPE
+from nearfit.runtime.http import Page
+from nearfit.runtime.metrics import Meters
 
 MOST_PROCESSES = 20
 _MOST_NAMES = 500

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nearfit.core.units import GpuUuid
 from nearfit.exporter.averages import Averages
 from nearfit.host import procfs
 from nearfit.host.cgroup_names import Owner, owner_of
 from nearfit.host.gpus import Process, Reading
+from nearfit.model.units import GpuUuid
 
 _MPS_SERVER = b"nvidia-cuda-mps"
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nearfit.core.books import Books, Holding
-from nearfit.core.errors import NearfitError
-from nearfit.core.limits import InForce
-from nearfit.core.units import PodUid
 from nearfit.exporter.bookings import Bookings, from_books
 from nearfit.host.gpus import Reading
 from nearfit.host.inventory import Inventory
-from nearfit.host.pod_logs import Names
+from nearfit.model.errors import NearfitError
+from nearfit.model.limits import InForce
+from nearfit.model.pod_names import Names
+from nearfit.model.state import Books, Holding
+from nearfit.model.units import PodUid
 
 if TYPE_CHECKING:
     from nearfit.exporter.pod_resources import PodResources

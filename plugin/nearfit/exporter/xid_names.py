@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from nearfit.core.units import parse_id_list
+from nearfit.model.units import parse_id_list
 
 # Engines of one kind: the first one's number, and each one's Xid in turn.
 _ENGINES = {

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from nearfit.core.errors import NearfitError
 from nearfit.host.files import list_names, read_bounded, write_atomically
+from nearfit.model.errors import NearfitError
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 GPU_UUIDS = "NEARFIT_GPU_UUIDS"

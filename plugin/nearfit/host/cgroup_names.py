@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from nearfit.core.units import PodUid
+from nearfit.model.units import PodUid
 
 # A static pod's UID is a hash with no dashes. systemd writes the others with underscores.
 _UID = r"[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32}"

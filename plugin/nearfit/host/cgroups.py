@@ -12,10 +12,10 @@ from typing import NamedTuple
 from cgroupspy.controllers import CpuSetController
 from cgroupspy.nodes import Node
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import NumaId, PodUid, join_ids, parse_id_list
 from nearfit.host.cgroup_names import container_of, pod_of
 from nearfit.host.files import list_names
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import NumaId, PodUid, join_ids, parse_id_list
 
 _TOP = re.compile(r"(?:.*-)?kubepods(?:\.slice)?")
 _QOS_ENDINGS = ("burstable", "besteffort", "burstable.slice", "besteffort.slice")

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nearfit.config.settings import Settings
-from nearfit.core.health import Health, Vitals
-from nearfit.core.machine import Machine
-from nearfit.core.units import GpuUuid
-from nearfit.core.xids import FELL_OFF_THE_BUS, NEEDS_RESET
 from nearfit.host.gpus import GpuSource, Xid
 from nearfit.host.holds import Holds
+from nearfit.model.health import Health, Vitals
+from nearfit.model.machine import Machine
+from nearfit.model.units import GpuUuid
+from nearfit.model.xids import FELL_OFF_THE_BUS, NEEDS_RESET
 
 
 class Checkup:

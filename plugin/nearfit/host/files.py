@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import MIB
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import MIB
 
 LARGEST_FILE = 64 * MIB
 _COARSEST_TIME = 2

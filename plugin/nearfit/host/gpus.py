@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from nearfit.core.units import GpuUuid
+from nearfit.model.units import GpuUuid
 
 # Why a query fails.
 UNSUPPORTED, FAILED, IMPOSSIBLE = "unsupported", "error", "impossible"

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 
 from nearfit.config.settings import Settings
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import GpuUuid
 from nearfit.host.files import list_names, read_bounded, write_atomically
 from nearfit.host.procfs import boot_id
 from nearfit.host.sysfs import driver_load_id
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import GpuUuid
 
 _DIRECTORY = "holds"
 

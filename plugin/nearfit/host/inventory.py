@@ -7,17 +7,17 @@ from itertools import combinations
 from pathlib import Path
 
 from nearfit.config.settings import Settings
-from nearfit.core.books import Books
-from nearfit.core.drivers import UPGRADE_DRIVER, driver_problem
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.links import Links, pair_score
-from nearfit.core.machine import Gpu, Machine, NumaNode, Pool
-from nearfit.core.units import GIB, GpuUuid, NumaId, join_ids
 from nearfit.host.checkup import Checkup
 from nearfit.host.gpus import FAILED, Census, Device, GpuSource
 from nearfit.host.holds import Holds
 from nearfit.host.missing import find_missing
 from nearfit.host.sysfs import pci_numa_node, read_numa_nodes, read_nvidia_gpus
+from nearfit.model.drivers import UPGRADE_DRIVER, driver_problem
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Gpu, Links, Machine, NumaNode, Pool
+from nearfit.model.state import Books
+from nearfit.model.units import GIB, GpuUuid, NumaId, join_ids
+from nearfit.placement.links import pair_score
 
 _REREAD_SECONDS = 10
 _SILENT_SECONDS = 30

@@ -6,8 +6,8 @@ import os
 import platform
 from collections.abc import Set
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.units import NumaId
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import NumaId
 
 _MIGRATE_PAGES = {"x86_64": 256, "aarch64": 238, "riscv64": 238, "ppc64le": 258, "s390x": 287}
 _WORD = 8 * ctypes.sizeof(ctypes.c_ulong)

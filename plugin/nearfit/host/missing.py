@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from nearfit.core.machine import MissingGpus
 from nearfit.host.gpus import Census
 from nearfit.host.sysfs import PciGpu, pci_address
+from nearfit.model.machine import MissingGpus
 
 
 def find_missing(census: Census, bus: Sequence[PciGpu]) -> MissingGpus | None:

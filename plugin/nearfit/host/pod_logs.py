@@ -1,38 +1,14 @@
 """Names for pod UIDs and container IDs, from where the kubelet keeps their logs."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from nearfit.core.units import PodUid
 from nearfit.host.files import Listing
+from nearfit.model.pod_names import Names, PodName
+from nearfit.model.units import PodUid
 
 _ID_LENGTH = 64
 _SHORTEST_ID = 4
-
-
-class PodName(NamedTuple):
-    namespace: str = ""
-    name: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Names:
-    pods: Mapping[PodUid, PodName]
-    containers: Mapping[str, tuple[PodUid, str]]
-    """By container ID."""
-    cut: Mapping[PodUid, list[tuple[str, str]]] = field(default_factory=dict)
-    """Where long names left room in a link for only the start of the ID: that start, and the container."""
-
-    def container(self, id_: str | None, pod: PodUid | None) -> tuple[PodUid, str] | None:
-        if found := self.containers.get(id_ or ""):
-            return found
-        if not id_ or not pod:
-            return None
-        matches = {name for start, name in self.cut.get(pod, ()) if id_.startswith(start)}
-        return (pod, matches.pop()) if len(matches) == 1 else None
 
 
 class NameBook:

@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nearfit.core.units import MIB, GpuUuid
 from nearfit.host.cdi import GPU_UUIDS
 from nearfit.host.files import list_names
 from nearfit.host.gpus import Census, Device, GpuSource, Process, Reading
+from nearfit.model.units import MIB, GpuUuid
 
 _DRIVER_RESERVE = 512 * MIB
 _PRETENDED_USE = 75

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nearfit.core.errors import NearfitError
-from nearfit.core.machine import NumaNode
-from nearfit.core.units import NumaId, parse_id_list
 from nearfit.host.files import list_names
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import NumaNode
+from nearfit.model.units import NumaId, parse_id_list
 
 
 def read_numa_nodes(sys_root: Path) -> tuple[NumaNode, ...]:

@@ -10,8 +10,8 @@ from typing import Any
 from jeepney import DBusAddress, HeaderFields, Message, MessageType, Parser, Properties, new_method_call
 from jeepney.auth import BEGIN, make_auth_external
 
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.units import NumaId
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.units import NumaId
 
 # systemctl's own socket. Unlike the system bus, it is there on every host that runs systemd.
 SOCKET = "run/systemd/private"

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.machine import Gpu
-from nearfit.core.units import GpuUuid, join_ids
 from nearfit.host import cdi
 from nearfit.host.cdi import Edits
 from nearfit.host.root import HostRoot
 from nearfit.host.sysfs import pci_directory
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Gpu
+from nearfit.model.units import GpuUuid, join_ids
 
 TOOLKIT_KIND = "nvidia.com/gpu"
 MANAGEMENT_KIND = "management.nvidia.com/gpu"

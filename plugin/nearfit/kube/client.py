@@ -13,10 +13,12 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.meters import Meters
-from nearfit.core.units import MIB
 from nearfit.kube.nesting import read_any_depth
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.units import MIB
+from nearfit.runtime.metrics import Meters
+
+NODES = "/api/v1/nodes"
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _WATCH_SECONDS = 50

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from nearfit.core import names, phases
-from nearfit.core.demand import MOST_ANNOTATIONS
-from nearfit.core.errors import NearfitError
-from nearfit.core.meters import Meters
-from nearfit.core.quantities import parse_quantity
-from nearfit.core.units import PodUid
 from nearfit.kube.client import ApiServer, Follower
+from nearfit.model import concurrency, names
+from nearfit.model.errors import NearfitError
+from nearfit.model.quantities import parse_quantity
+from nearfit.model.request import MOST_ANNOTATIONS
+from nearfit.model.units import PodUid
+from nearfit.runtime.metrics import Meters
 
 _MIRROR_OF = "kubernetes.io/config.mirror"
 
@@ -57,7 +57,7 @@ class _Pod(msgspec.Struct):
 class Pod:
     annotations: Mapping[str, str]
     """Ours, and those that were asked for."""
-    phases: phases.Phases
+    phases: concurrency.Phases
     finished: bool
     namespace: str
     name: str
@@ -87,7 +87,7 @@ def _parse(raw: msgspec.Raw, kept: Collection[str], kept_labels: Collection[str]
     lasting = [*(c for c in pod.spec.init_containers if c.restart_policy == "Always"), *pod.spec.containers]
     return Pod(
         {key: annotations[key] for key in (*ours, *kept) if key in annotations},
-        phases.from_spec(init, (container.name for container in pod.spec.containers)),
+        concurrency.from_spec(init, (container.name for container in pod.spec.containers)),
         finished,
         pod.metadata.namespace,
         pod.metadata.name,

@@ -1,1 +1,1 @@
-"""The node plugin: its ledger, its checkpoint and what it says to the kubelet."""
+"""The node plugin: a resource manager, its front ends, its enforcers and its controllers."""

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nearfit.config.settings import Settings
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.machine import Gpu, Machine, Pool
-from nearfit.core.units import PodUid, join_ids
 from nearfit.host import cdi, toolkit
+from nearfit.host.container_runtime import OLDEST_WITH_CDI, Runtime, RuntimeClient, handler_of
 from nearfit.host.root import OUT_OF_SIGHT, HostRoot
 from nearfit.host.toolkit import REGENERATE, Source, Unusable
-from nearfit.node.runtime import OLDEST_WITH_CDI, Runtime, RuntimeClient, handler_of
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Gpu, Machine, Pool
+from nearfit.model.units import PodUid, join_ids
 
 _INSTALL = (
     "Install the NVIDIA container toolkit on the node, "

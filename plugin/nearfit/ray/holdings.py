@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from nearfit.core import names
-from nearfit.core.machine import Pool
-from nearfit.core.scheduling.pods import Pod
-from nearfit.core.units import GIB, WHOLE_PERCENT, PodUid
-from nearfit.kube import objects
+from nearfit.model import names
+from nearfit.model.machine import Pool
+from nearfit.model.units import GIB, WHOLE_PERCENT, PodUid
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Link, Metadata, seconds
+from nearfit.scheduler import api_objects
+from nearfit.scheduler.framework.pods import Pod
 
 _USUAL_START_SECONDS = 10
 
@@ -93,7 +93,7 @@ class _Pod(msgspec.Struct):
 
 
 def read_pod(raw: msgspec.Raw) -> RayPod:
-    pod, found = objects.read_pod(raw), msgspec.json.decode(raw, type=_Pod)
+    pod, found = api_objects.read_pod(raw), msgspec.json.decode(raw, type=_Pod)
     metadata = found.metadata
     return RayPod(
         pod.uid,
@@ -126,17 +126,19 @@ def _first_ran(pod: Pod, status: _Status) -> float | None:
 
 
 def read_node(raw: msgspec.Raw) -> GpuNode:
-    node, found = objects.read_node(raw), msgspec.json.decode(raw, type=objects.ApiNode)
+    node, found = api_objects.read_node(raw), msgspec.json.decode(raw, type=api_objects.ApiNode)
     gib, percent = (
-        objects.amount(found.status.allocatable.get(n, 0)) for n in (names.GPU_MEMORY, names.GPU_PERCENT)
+        api_objects.amount(found.status.allocatable.get(n, 0)) for n in (names.GPU_MEMORY, names.GPU_PERCENT)
     )
     sliced = (
-        gib * WHOLE_PERCENT / percent if percent else objects.amount(node.labels.get(names.MEMORY_LABEL, 0))
+        gib * WHOLE_PERCENT / percent
+        if percent
+        else api_objects.amount(node.labels.get(names.MEMORY_LABEL, 0))
     )
     if node.books is None:
         # NVIDIA's feature discovery gives MiB.
         return GpuNode(
-            node.name, sliced, objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024, None
+            node.name, sliced, api_objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024, None
         )
     sizes = {gpu.uuid: gpu.allocatable for gpu in node.books.machine.gpus if gpu.allocatable}
     whole = [gpu.allocatable / GIB for gpu in node.books.machine.gpus if gpu.pool is Pool.WHOLE]

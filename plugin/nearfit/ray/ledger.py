@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from nearfit.core.units import PodUid
+from nearfit.model.units import PodUid
 from nearfit.ray.charges import Charge, Charges
 from nearfit.ray.holdings import GpuNode, Holding, RayPod, holding
 from nearfit.ray.objects import Link, Name, RayObject

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from nearfit.core.exposition import Sample, column, family, labels
 from nearfit.kube.client import Follower
 from nearfit.ray.ledger import Ledger
 from nearfit.ray.objects import CLUSTER, JOB, KINDS, SERVICE
 from nearfit.ray.records import Record
+from nearfit.runtime.exposition import Sample, column, family, labels
 
 HELP = {
     "kuberay_cluster_info": "1 for each RayCluster, with the kind that made it.",

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from nearfit.kube.client import ApiServer, Follower
-from nearfit.kube.objects import PODS, UNFINISHED
-from nearfit.kube.own_node import NODES
+from nearfit.kube.client import NODES, ApiServer, Follower
 from nearfit.ray.holdings import GpuNode, RayPod, read_node, read_pod
 from nearfit.ray.ledger import Ledger
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, JOB, KINDS, ORIGIN_KIND, RayObject, read_object
+from nearfit.scheduler.api_objects import PODS, UNFINISHED
 
 log = logging.getLogger(__name__)
 

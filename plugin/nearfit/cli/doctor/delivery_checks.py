@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from nearfit.cli.doctor.findings import Finding, Node, Result, from_text, ok, skipped
-from nearfit.core.machine import Pool
+from nearfit.model.machine import Pool
 from nearfit.node import delivery
-from nearfit.node.whole_specs import WholeSpecs
+from nearfit.node.frontends.deviceplugin.whole_specs import WholeSpecs
 
 
 def toolkit(node: Node) -> Iterator[Finding]:

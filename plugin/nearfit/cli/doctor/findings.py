@@ -5,10 +5,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nearfit.config.settings import Settings
-from nearfit.core.machine import Machine
+from nearfit.host.container_runtime import Runtime
 from nearfit.host.gpus import Census
+from nearfit.model.machine import Machine
 from nearfit.node.delivery import Delivery
-from nearfit.node.runtime import Runtime
 
 _USUAL_FIX = "Run as root, with the host's directories."
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from nearfit.cli.doctor.findings import Finding, Node, fault, ok, skipped, warning
-from nearfit.core.drivers import UPGRADE_DRIVER, driver_problem, garbles_processes
-from nearfit.core.machine import Pool
-from nearfit.core.units import join_ids
 from nearfit.host.sysfs import count_nvidia_gpus
+from nearfit.model.drivers import UPGRADE_DRIVER, driver_problem, garbles_processes
+from nearfit.model.machine import Pool
+from nearfit.model.units import join_ids
 
 _KERNEL_LOG = "Look for Xid errors in the kernel's log, and reset the GPU or reboot."
 _FIND_MISSING = (

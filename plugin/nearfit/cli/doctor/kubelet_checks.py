@@ -7,21 +7,21 @@ from pathlib import Path
 from nearfit.cli.doctor.findings import Finding, Node, fault, ok, skipped, warning
 from nearfit.cli.service import find_api
 from nearfit.config.knobs import read_knobs
-from nearfit.core.books import Books
-from nearfit.core.errors import NearfitError, quote
-from nearfit.core.meters import Meters
-from nearfit.core.versions import NEWEST_MINOR, OLDEST_MINOR, SUPPORTED_KUBERNETES, minor_of
+from nearfit.formats.checkpoint import Damaged
 from nearfit.host.files import list_names, require_writable
-from nearfit.kube.own_node import kubelet_version
-from nearfit.node.assignments import assignments_file
-from nearfit.node.checkpoint import Damaged
-from nearfit.node.ledger import read_books
-from nearfit.node.managers import Managers
-from nearfit.node.qrm.endpoint import SOCKET
-from nearfit.node.qrm.front import katalyst_serves
-from nearfit.node.qrm.katalyst import take_over
-from nearfit.node.rivals import Rivals
-from nearfit.node.sockets import KUBELET_SOCKET, check_directory, check_length, listener
+from nearfit.kubelet.device_checkpoint import assignments_file
+from nearfit.kubelet.manager_state import Managers
+from nearfit.kubelet.sockets import KUBELET_SOCKET, check_directory, check_length, listener
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.state import Books
+from nearfit.model.versions import NEWEST_MINOR, OLDEST_MINOR, SUPPORTED_KUBERNETES, minor_of
+from nearfit.node.controllers.node_publisher import kubelet_version
+from nearfit.node.frontends.deviceplugin.conflicts import Rivals
+from nearfit.node.frontends.qrm.endpoint import SOCKET
+from nearfit.node.frontends.qrm.frontend import katalyst_serves
+from nearfit.node.frontends.qrm.katalyst import take_over
+from nearfit.node.manager.store import read_books
+from nearfit.runtime.metrics import Meters
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _WHERE = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."

@@ -11,11 +11,11 @@ from nearfit.cli import service
 from nearfit.cli.doctor import delivery_checks, gpu_checks, kubelet_checks, runtime_checks
 from nearfit.cli.doctor.findings import Finding, Node, Result, from_text
 from nearfit.config.settings import Settings
-from nearfit.core.books import Books
-from nearfit.core.errors import NearfitError
-from nearfit.core.machine import Machine
 from nearfit.host.gpus import Census
 from nearfit.host.inventory import Inventory
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import Machine
+from nearfit.model.state import Books
 from nearfit.node.delivery import Delivery
 
 Check = Callable[[Node], Iterator[Finding]]
@@ -112,7 +112,7 @@ def _draw(rows: list[tuple[str, Finding]], faults: int) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from nearfit.cli.picture import plain
+    from nearfit.cli.status_printer import plain
 
     table = Table.grid(padding=(0, 2))
     for wraps in (False, False, True):

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 
 from nearfit.cli.doctor.findings import Finding, Node, fault, ok, skipped, warning
-from nearfit.core.errors import NearfitError
 from nearfit.host.cgroups import Cgroups
-from nearfit.node.runtime import OLDEST_WITH_CDI, Runtime
+from nearfit.host.container_runtime import OLDEST_WITH_CDI, Runtime
+from nearfit.model.errors import NearfitError
 
 _SILENT = "no slice can get its GPU"
 

@@ -15,7 +15,6 @@ from typing import IO
 
 import msgspec
 
-from nearfit.core.meters import Meters
 from nearfit.host.gpus import Caps, Census, Device, GpuSource, Reading
 from nearfit.host.nvml.library import find_library
 from nearfit.host.nvml.messages import (
@@ -28,6 +27,7 @@ from nearfit.host.nvml.messages import (
     Topology,
     Unreadable,
 )
+from nearfit.runtime.metrics import Meters
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import pynvml
 
-from nearfit.core.units import LARGEST_XID, GpuUuid
 from nearfit.host.gpus import FAILED, UNSUPPORTED, Xid
 from nearfit.host.nvml.calls.errors import Error, Handle, is_absent, reason
+from nearfit.model.units import LARGEST_XID, GpuUuid
 
 _WAIT_MS = 60_000
 _PAUSE_AFTER_ERROR = 1

@@ -4,10 +4,10 @@ import ctypes
 
 import pynvml
 
-from nearfit.core.units import GpuUuid
 from nearfit.host.gpus import Device
 from nearfit.host.nvml.calls.errors import Error, Handle, if_supported, optional
 from nearfit.host.nvml.messages import Driver
+from nearfit.model.units import GpuUuid
 
 _AFFINITY_WORDS = 16
 _NVSWITCH = 2

@@ -6,9 +6,9 @@ from typing import Any
 
 import pynvml
 
-from nearfit.core.units import WHOLE_PERCENT
 from nearfit.host.gpus import FAILED, IMPOSSIBLE, UNSUPPORTED, Process
 from nearfit.host.nvml.calls.errors import Error, Handle, reason
+from nearfit.model.units import WHOLE_PERCENT
 
 _LARGEST_PID = 1 << 22
 _LARGEST_MEMORY = 1 << 50

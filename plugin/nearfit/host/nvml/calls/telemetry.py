@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pynvml
 
-from nearfit.core.units import MIB
 from nearfit.host.gpus import FAILED, IMPOSSIBLE, MOST_WATTS, UNSUPPORTED
 from nearfit.host.nvml.calls import identity
 from nearfit.host.nvml.calls.errors import Error, Handle, if_supported, reason
+from nearfit.model.units import MIB
 
 _SLOW_SECONDS = 10
 _ANY = 2.0**63

@@ -1,1 +1,0 @@
-"""Values, the books and the fit rule. Nothing here does I/O."""

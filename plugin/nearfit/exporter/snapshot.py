@@ -1,0 +1,171 @@
+"""One moment of the node, with every source joined. Metrics and `top` are two views of it."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from nearfit.exporter.bookings import Booking, Bookings, Who
+from nearfit.exporter.usage import GpuUse
+from nearfit.host.cgroup_names import Owner
+from nearfit.host.gpus import Process
+from nearfit.model.limits import InForce
+from nearfit.model.machine import Gpu
+from nearfit.model.pod_names import Names
+from nearfit.model.units import WHOLE_PERCENT, NumaId, PodUid
+
+_SHORT_ID = 12
+
+
+class Row(msgspec.Struct, gc=False):
+    """One container on one GPU. None stands for unknown."""
+
+    who: Who
+    unnamed_id: str | None = None
+    """The container's ID, while its name is unknown."""
+    granted: bool | None = None
+    memory_limit: int | None = None
+    compute_assigned: float | None = None
+    share: float | None = None
+    processes: list[Process] = []
+    process_count: int | None = None
+    memory_used: int | None = None
+    busy: float | None = None
+    encoder: float | None = None
+    decoder: float | None = None
+    """These three, and the processes' own, are means over the last seconds."""
+    sampled_busy: float | None = None
+    """In the latest reading alone. The counters add this up, so that they neither lag nor lose an end."""
+    limits: InForce | None = None
+    overrun: bool | None = None
+    assigned_seconds: float | None = None
+    busy_seconds: float | None = None
+    energy: float | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """In this one sample. `overrun` is the watchdog's verdict."""
+        return self.memory_limit is not None and (self.memory_used or 0) > self.memory_limit
+
+    def measure(self, sampled: list[Process], averaged: Mapping[int, Process]) -> None:
+        processes = [averaged.get(p.pid, p) for p in sampled]
+        self.processes, self.process_count = processes, len(processes)
+        if not processes:
+            self.memory_used = 0
+            self.busy = self.sampled_busy = self.encoder = self.decoder = 0.0
+            return
+        self.sampled_busy = _ratio([p.busy for p in sampled])
+        self.memory_used = _total([p.memory for p in processes])
+        self.busy = _ratio([p.busy for p in processes])
+        self.encoder = _ratio([p.encoder for p in processes])
+        self.decoder = _ratio([p.decoder for p in processes])
+
+
+class GpuFrame(msgspec.Struct):
+    gpu: Gpu
+    rows: list[Row]
+    memory_assigned: int | None
+    compute_assigned: float | None
+    values: dict[str, float] = {}
+    """Empty unless the reading is current."""
+    failures: dict[str, str] = {}
+    taken: float | None = None
+    samples: int = 0
+    processes_reliable: bool | None = None
+    unresolved: list[Process] | None = None
+    bus_id: str = ""
+    mig: bool = False
+    xids: dict[int, int] = {}
+    """Counts by code, the latest last."""
+
+
+class NumaFrame(msgspec.Struct):
+    """The last four are the books', and None in the exporter alone."""
+
+    id: NumaId
+    total: int
+    hugepages: int
+    offers_memory: bool
+    reserved: int | None = None
+    allocatable: int | None = None
+    assigned: int | None = None
+    free: int | None = None
+
+
+class QrmRow(msgspec.Struct):
+    container: str
+    level: str
+    nodes: str
+    quantity: int
+
+
+class PodFrame(msgspec.Struct):
+    who: Who
+    assigned: dict[NumaId, int]
+    used: dict[NumaId, int]
+    labels: dict[str, str] | None
+    qrm: list[QrmRow] = []
+
+
+class Frame(msgspec.Struct):
+    gpus: list[GpuFrame]
+    numa: list[NumaFrame]
+    pods: list[PodFrame]
+    unreadable: list[int]
+    """GPUs that have never given their UUID."""
+    sources: dict[str, bool]
+    warnings: list[str]
+    driver: str
+    waiting: int | None
+    """None in the exporter alone."""
+    missing: int | None = None
+    """How many GPUs on the PCI bus the driver does not list."""
+
+
+def _total(parts: list[int | None]) -> int | None:
+    """Unknown if any part is."""
+    return None if None in parts else sum(parts)  # type: ignore[arg-type]
+
+
+def _ratio(percents: list[int | None]) -> float | None:
+    total = _total(percents)
+    return None if total is None else min(total, WHOLE_PERCENT) / WHOLE_PERCENT
+
+
+def identify(owner: Owner, names: Names) -> tuple[Who, str | None]:
+    """A process's labels, and its container's ID if that is all that is known of it."""
+    id_ = owner.container_id
+    if found := names.container(id_, owner.pod):
+        return Who.of(*found, names), None
+    return (Who.of(owner.pod, (id_ or "")[:_SHORT_ID], names), id_) if owner.pod else (Who(), None)
+
+
+def join(gpu: Gpu, bookings: Bookings, use: GpuUse | None, names: Names) -> list[Row]:
+    """Rows are keyed by their labels, so no two series can be alike."""
+    booked: Mapping[Who, Booking] = bookings.on_gpu.get(gpu.uuid, {})
+    rows = {who: Row(who, None, True, b.memory, b.compute, b.share) for who, b in booked.items()}
+    if use is None or use.reading.processes is None:
+        return list(rows.values())
+    processes: dict[Who, list[Process]] = {}
+    for owner, owned in use.by_owner.items():
+        who, unnamed_id = identify(owner, names)
+        processes[who] = [*processes[who], *owned] if who in processes else owned
+        if who not in rows:
+            rows[who] = Row(who, unnamed_id)
+    # A container that has no name yet may be any of its pod's, or of a pod whose UID is unknown.
+    nameless = {row.who.pod_uid for row in rows.values() if row.unnamed_id}
+    entitled = _pods((*booked, *bookings.opaque)) if nameless else set()
+    for who, row in rows.items():
+        mistakable = who.pod_uid in nameless or (nameless and not who.pod_uid)
+        if who in processes or (use.reading.processes_reliable and not mistakable):
+            row.measure(processes.get(who, []), use.averaged)
+        if gpu.memory and (row.memory_used or 0) > gpu.memory:
+            row.memory_used = None
+        if not row.granted:
+            maybe = gpu.uuid in bookings.unknown_gpus or who in bookings.opaque
+            maybe |= row.unnamed_id is not None and who.pod_uid in entitled
+            row.granted = None if maybe and who.pod_uid else False
+    return list(rows.values())
+
+
+def _pods(containers: Iterable[Who]) -> set[PodUid]:
+    return {PodUid(who.pod_uid) for who in containers}

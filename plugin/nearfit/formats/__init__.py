@@ -1,0 +1,1 @@
+"""The versioned forms of the node's state: the checkpoint, the node annotation and the status report."""

@@ -1,0 +1,240 @@
+"""The stored form of the books. docs/checkpoint.md describes it; a change here is a new format."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from nearfit.formats import checkpoint_qrm
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
+from nearfit.model.state import Books, ContainerGrant, PodGrant, WholeGrant
+from nearfit.model.units import GpuUuid, NumaId, PodUid
+
+FORMAT = 1
+POLICY = "gpu-local"
+
+_BLANK = b"0" * 64
+_CHECKSUM = re.compile(rb'"checksum":"sha256:([0-9a-f]{64})"')
+
+_Amount = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Damaged(NearfitError):
+    """The file can be set aside, and the books rebuilt."""
+
+
+class NotOurs(NearfitError):
+    """The file may be sound, and only another release can tell what it grants."""
+
+
+class _Numa(msgspec.Struct):
+    id: NumaId
+    total: _Amount
+    hugepages: _Amount
+    reserved: _Amount
+    allocatable: _Amount
+    allocated: _Amount
+    free: _Amount
+    pods: dict[PodUid, _Amount]
+
+
+class _Grant(msgspec.Struct, gc=False):
+    pod_uid: PodUid
+    container: str
+    memory: _Amount
+    percent: _Amount
+    whole: bool
+
+
+class _Gpu(msgspec.Struct, omit_defaults=True):
+    uuid: GpuUuid
+    index: int
+    name: str
+    numa: NumaId | None
+    pool: Pool
+    memory: _Amount | None
+    allocatable: _Amount
+    fault: str
+    withheld: str
+    grants: list[_Grant]
+    incident: str = ""
+
+
+class _Pod(msgspec.Struct, gc=False):
+    boot_id: str
+    phases: Sequence[Sequence[str]]
+
+
+class _Waiter(msgspec.Struct):
+    pod_uid: PodUid
+    reason: str
+
+
+class _Header(msgspec.Struct):
+    version: int
+    policy: object = None
+
+
+class _File(msgspec.Struct, omit_defaults=True):
+    version: int
+    policy: str
+    checksum: str
+    numa: list[_Numa]
+    gpus: list[_Gpu]
+    pods: dict[PodUid, _Pod]
+    waiting: list[_Waiter]
+    unaccounted: list[PodUid]
+    boot_id: str = ""
+    qrm: checkpoint_qrm.Stored = {}
+    imported: str = ""
+
+
+def encode(books: Books) -> bytes:
+    pods = {whole.pod: _Pod(whole.boot_id, []) for whole in books.whole}
+    pods |= {uid: _Pod(grant.boot_id, grant.sorted_phases) for uid, grant in books.pods.items()}
+    file = _File(
+        FORMAT,
+        POLICY,
+        f"sha256:{_BLANK.decode()}",
+        _numa_records(books),
+        _gpu_records(books),
+        pods,
+        [_Waiter(pod, reason) for pod, reason in books.waiting.items()],
+        sorted(books.unaccounted),
+        books.boot_id,
+        checkpoint_qrm.store(books.qrm),
+        books.imported,
+    )
+    blank = msgspec.json.encode(file) + b"\n"
+    return blank.replace(_BLANK, hashlib.sha256(blank).hexdigest().encode(), 1)
+
+
+def _numa_records(books: Books) -> list[_Numa]:
+    records = []
+    for id_, allocated in books.numa_assigned.items():
+        node = books.machine.node.get(id_) or NumaNode(id_, 0, frozenset())
+        pods = {uid: grant.numa[id_] for uid, grant in books.pods.items() if id_ in grant.numa}
+        sizes = (node.total, node.hugepages, node.reserved, node.allocatable)
+        records.append(_Numa(id_, *sizes, allocated, books.numa_free.get(id_, 0), pods))
+    return records
+
+
+def _gpu_records(books: Books) -> list[_Gpu]:
+    grants = defaultdict[GpuUuid, list[_Grant]](list, {uuid: [] for uuid in books.machine.gpu})
+    for pod, container, uuid, memory, percent, whole in books.holdings():
+        grants[uuid].append(_Grant(pod, container, memory, percent, whole))
+    gpus = (books.machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0, pool=Pool.NONE) for uuid in grants)
+    return [
+        _Gpu(
+            g.uuid,
+            g.index,
+            g.name,
+            g.numa,
+            g.pool,
+            g.memory,
+            g.allocatable,
+            g.fault,
+            g.withheld,
+            grants[g.uuid],
+            g.incident,
+        )
+        for g in gpus
+    ]
+
+
+def decode(content: bytes) -> Books:
+    """The machine in the result is as it was last seen: fit for a report, never for a placement."""
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+        # Before the checksum, which a newer format may compute in another way.
+        if header.version > FORMAT:
+            raise NotOurs(f"it has format {header.version}, but this release reads up to {FORMAT}")
+        _verify(content)
+        if header.policy != POLICY:
+            raise NotOurs(f"it has the policy {quote(str(header.policy))}, but this release has {POLICY!r}")
+        return _books(msgspec.json.decode(content, type=_File))
+    except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError) as error:
+        raise Damaged(f"it is malformed ({error})" if content else "it is empty") from None
+
+
+def _verify(content: bytes) -> None:
+    checksum = _CHECKSUM.search(content)
+    if checksum is None:
+        raise Damaged("it has no checksum")
+    blank = content[: checksum.start(1)] + _BLANK + content[checksum.end(1) :]
+    if hashlib.sha256(blank).hexdigest().encode() != checksum[1]:
+        raise Damaged("its checksum does not match")
+
+
+def _books(file: _File) -> Books:
+    held: dict[tuple[PodUid, str], tuple[_Grant, list[GpuUuid]]] = {}
+    for gpu in file.gpus:
+        for grant in gpu.grants:
+            held.setdefault((grant.pod_uid, grant.container), (grant, []))[1].append(gpu.uuid)
+    slices: dict[PodUid, list[ContainerGrant]] = {}
+    whole = []
+    for (pod, container), (grant, gpus) in held.items():
+        if grant.whole:
+            whole.append(WholeGrant(pod, container, tuple(sorted(gpus)), file.pods[pod].boot_id))
+        else:
+            slices.setdefault(pod, []).append(
+                ContainerGrant(container, tuple(gpus), grant.memory, grant.percent)
+            )
+    pins: dict[PodUid, dict[NumaId, int]] = {}
+    for node in file.numa:
+        for pod, size in node.pods.items():
+            pins.setdefault(pod, {})[node.id] = size
+    pods = {
+        pod: PodGrant(
+            pod,
+            tuple(slices.get(pod, ())),
+            pins.get(pod, {}),
+            tuple(map(frozenset, file.pods[pod].phases)),
+            file.pods[pod].boot_id,
+        )
+        for pod in {**slices, **pins}
+    }
+    waiting = {waiter.pod_uid: waiter.reason for waiter in file.waiting}
+    return Books(
+        _machine(file),
+        pods,
+        tuple(sorted(whole)),
+        waiting,
+        frozenset(file.unaccounted),
+        file.boot_id,
+        checkpoint_qrm.restore(file.qrm),
+        file.imported,
+    )
+
+
+def _machine(file: _File) -> Machine:
+    gpus = (
+        Gpu(
+            g.uuid,
+            g.index,
+            g.memory,
+            g.allocatable,
+            g.numa,
+            g.pool,
+            g.name,
+            None,
+            g.fault,
+            g.withheld,
+            True,
+            g.incident,
+        )
+        for g in file.gpus
+        if g.index >= 0
+    )
+    # CPUs are not stored. A node that offered or reserved memory had some, which is all a report needs.
+    nodes = (
+        NumaNode(
+            n.id, n.total, frozenset({0} if n.allocatable or n.reserved else ()), n.hugepages, n.reserved
+        )
+        for n in file.numa
+    )
+    return Machine(tuple(gpus), tuple(nodes))

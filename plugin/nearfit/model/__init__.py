@@ -1,0 +1,1 @@
+"""Devices, requests, allocations and the node's state, as immutable values. Nothing here does I/O."""

@@ -1,0 +1,135 @@
+"""What a node has: GPUs, NUMA nodes and the links between them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+
+from nearfit.model.units import GpuUuid, NumaId
+
+Links = Mapping[GpuUuid, Mapping[GpuUuid, int]]
+"""A symmetric score for each pair. A pair that is left out scores 0."""
+
+_FARTHEST = 255
+
+
+class Pool(StrEnum):
+    SLICES = "slices"
+    WHOLE = "whole"
+    NONE = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    uuid: GpuUuid
+    index: int
+    memory: int | None
+    """None on a GPU that shares the host's memory."""
+    allocatable: int
+    numa: NumaId | None = None
+    pool: Pool = Pool.SLICES
+    name: str = ""
+    minor: int | None = None
+    fault: str = ""
+    """Why the GPU is broken, and its grants with it."""
+    withheld: str = ""
+    """Why it takes no new grant, although those it has are good."""
+    listed: bool = True
+    """False for one that the driver does not report now, and that we only remember."""
+    incident: str = ""
+    """The error whose quiet period is running, which a graver fault may hide."""
+    memory_node: NumaId | None = None
+    """The NUMA node that is this GPU's own memory, as on GH200. CUDA fails in a cpuset without it."""
+    bus_id: str = ""
+    """Its PCI address as NVML spells it. Empty if that is not known."""
+
+    @property
+    def may_have_memory_node(self) -> bool:
+        """NVML cannot name a Grace Hopper's node before R550."""
+        return self.memory_node is not None or "GH200" in self.name
+
+    @property
+    def unavailable(self) -> str:
+        return self.fault or self.withheld
+
+
+@dataclass(frozen=True, slots=True)
+class NumaNode:
+    id: NumaId
+    total: int
+    cpus: frozenset[int]
+    hugepages: int = 0
+    reserved: int = 0
+    distances: Mapping[NumaId, int] = field(default_factory=dict)
+    socket: int = 0
+
+    @property
+    def has_host_memory(self) -> bool:
+        # A node with no CPUs holds a device's memory: on Grace systems, the GPUs' own.
+        return self.total > 0 and bool(self.cpus)
+
+    @property
+    def allocatable(self) -> int:
+        return max(0, self.total - self.hugepages - self.reserved) if self.has_host_memory else 0
+
+    def distance(self, other: NumaId) -> int:
+        return 0 if other == self.id else self.distances.get(other, _FARTHEST)
+
+
+@dataclass(frozen=True, slots=True)
+class MissingGpus:
+    """GPUs that are on the PCI bus, but that the driver does not list."""
+
+    count: int
+    addresses: tuple[str, ...]
+    """There are more than `count` if some belong to GPUs that the driver counts but cannot read."""
+
+    def describe(self) -> str:
+        subject = "1 GPU on the PCI bus is" if self.count == 1 else f"{self.count} GPUs on the PCI bus are"
+        where = "at" if len(self.addresses) == self.count else "among"
+        return f"{subject} missing from the driver, {where} {', '.join(self.addresses)}."
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...] = ()
+    numa: tuple[NumaNode, ...] = ()
+    links: Links = field(default_factory=dict)
+    complete: bool = True
+    """False while it may have GPUs that the driver has not described."""
+    nameless: int = 0
+    """How many of those it has counted."""
+    missing: MissingGpus | None = None
+    """None while NVML has yet to answer, and where the GPUs do not come from NVML."""
+
+    @cached_property
+    def gpu(self) -> Mapping[GpuUuid, Gpu]:
+        return {gpu.uuid: gpu for gpu in self.gpus}
+
+    @cached_property
+    def node(self) -> Mapping[NumaId, NumaNode]:
+        return {node.id: node for node in self.numa}
+
+    @cached_property
+    def home(self) -> Mapping[GpuUuid, NumaId | None]:
+        """Where each GPU's pods get host memory: its own node, else the nearest that has any."""
+        return {gpu.uuid: self._nearest_with_memory(gpu.numa) for gpu in self.gpus}
+
+    def _nearest_with_memory(self, start: NumaId | None) -> NumaId | None:
+        if start is None or start not in self.node:
+            return None
+        ids = sorted(node.id for node in self.numa if node.has_host_memory)
+        return min(ids, key=self.node[start].distance, default=None)
+
+    def lists(self, uuids: Iterable[GpuUuid]) -> bool:
+        return all(uuid in self.gpu and self.gpu[uuid].listed for uuid in uuids)
+
+    def is_local(self, gpu: Gpu) -> bool:
+        return gpu.numa is not None and self.home[gpu.uuid] == gpu.numa
+
+    def nodes_of(self, cpus: frozenset[int]) -> frozenset[NumaId]:
+        return frozenset(node.id for node in self.numa if node.cpus & cpus)
+
+    def at_its_best(self) -> "Machine":
+        """This machine with every GPU well and on offer."""
+        return replace(self, gpus=tuple(replace(gpu, fault="", withheld="") for gpu in self.gpus))

@@ -1,0 +1,36 @@
+"""The scheduler's choice within a node, as it travels on the pod. To the node it is only a wish."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nearfit.model.state import PodGrant
+from nearfit.model.units import GpuUuid, NumaId
+
+_LONGEST = 65_536
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    gpus: Mapping[str, tuple[GpuUuid, ...]]
+    """By container."""
+    numa: Mapping[NumaId, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, grant: PodGrant) -> "Plan":
+        return cls({held.container: held.gpus for held in grant.slices}, grant.numa)
+
+
+def write_plan(grant: PodGrant) -> str:
+    plan = Plan.of(grant)
+    return json.dumps({"gpus": plan.gpus, "numa": plan.numa}, separators=(",", ":"))
+
+
+def read_plan(text: str) -> Plan | None:
+    """None if it cannot be read: the node then chooses, as it does without one."""
+    try:
+        found = json.loads(text) if len(text) <= _LONGEST else None
+        gpus = {name: tuple(GpuUuid(str(uuid)) for uuid in uuids) for name, uuids in found["gpus"].items()}  # type: ignore[index]
+        return Plan(gpus, {NumaId(int(node)): int(size) for node, size in found["numa"].items()})  # type: ignore[index]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+        return None

@@ -1,0 +1,1 @@
+"""What holds a container to its allocation. Each kind of limit implements `Enforcer`."""

@@ -1,0 +1,153 @@
+"""The caller sets containers' nodes. We move their pages, write their knobs and pin bound pods in systemd."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from nearfit.config.knobs import is_safe
+from nearfit.config.settings import Settings
+from nearfit.host.cgroup_names import container_of
+from nearfit.host.cgroups import Cgroups, PodCgroup
+from nearfit.host.files import list_names
+from nearfit.host.migration import migrate_pages
+from nearfit.host.pod_logs import NameBook
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.qrm import Entry, Knob
+from nearfit.model.state import Books
+from nearfit.model.units import PodUid
+from nearfit.node.enforcers.qrm_pins import BoundPodPins
+from nearfit.placement.qrm.sets import Nodes, Sets
+from nearfit.runtime.conditions import Problems
+from nearfit.runtime.metrics import Meters
+
+log = logging.getLogger(__name__)
+
+_Key = tuple[PodUid, str]
+
+_KNOB_SECONDS = 5
+_MOVERS = 2
+# Until the caller has applied a set, new pages still land outside it. So they are moved a second time.
+_CALLER_APPLIES_WITHIN = 12
+_MIGRATE_ON_CHANGE = Knob("1", "cpuset", {"v1": "cpuset.memory_migrate"})
+
+
+class Enforcer:
+    """On threads of its own: the kernel can take minutes over either."""
+
+    def __init__(self, settings: Settings, books: Callable[[], Books], meters: Meters) -> None:
+        self.problems = Problems()
+        self._settings, self._books, self._meters = settings, books, meters
+        self._cgroups, self._names = Cgroups(settings.cgroup_root), NameBook(settings.log_root)
+        self._pins = BoundPodPins(settings.host_root, self._cgroups)
+        self._seen: Books | None = None
+        self._sets: dict[_Key, Nodes] = {}
+        self._moves: queue.SimpleQueue[tuple[_Key, list[PodCgroup]]] = queue.SimpleQueue()
+        self._queued: set[_Key] = set()
+        self._due: dict[_Key, list[float]] = {}
+        self._knobs_due = 0.0
+
+    def start(self) -> None:
+        for work in (self._run, *[self._move_pages] * _MOVERS):
+            threading.Thread(target=work, name="enforcer", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            with self.problems.noting("cgroups"):
+                self._step()
+            time.sleep(1)
+
+    def _step(self) -> None:
+        books = self._books()
+        if books is not self._seen:
+            now = Sets(books)
+            sets = {
+                (pod, name): now.of(pod, e)
+                for pod, entries in books.qrm.items()
+                for name, e in entries.items()
+            }
+            # A container that is new to us may have run anywhere: before a crash, or before it was asked for.
+            shrunk = [key for key, nodes in sets.items() if nodes and self._sets.get(key, now.every) - nodes]
+            self._seen, self._sets = books, sets
+            self._due = {key: times for key, times in self._due.items() if times and key in sets}
+            self._due |= {key: [0, time.monotonic() + _CALLER_APPLIES_WITHIN] for key in shrunk}
+        due = {key for key, times in self._due.items() if times and times[0] <= time.monotonic()}
+        for key, cgroups in list(self._find(due - self._queued)):
+            self._queued.add(key)
+            self._moves.put((key, cgroups))
+        for key in due:
+            del self._due[key][0]
+        if time.monotonic() >= self._knobs_due:
+            self._knobs_due = time.monotonic() + _KNOB_SECONDS
+            self.problems.set("knobs", list(self._write_knobs(books)))
+        self.problems.set("systemd", list(self._pins.apply(books)))
+
+    def _find(self, keys: set[_Key]) -> Iterator[tuple[_Key, list[PodCgroup]]]:
+        """Those that are running."""
+        if not keys:
+            return
+        pods, names = self._cgroups.pods(), self._names.read()
+        for pod, container in sorted(keys):
+            children = list_names(pods[pod].path) if pod in pods else ()
+            if own := [
+                name for name in children if names.container(container_of(name), pod) == (pod, container)
+            ]:
+                yield (pod, container), [pods[pod].child(name) for name in own]
+
+    def _move_pages(self) -> None:
+        while True:
+            key, cgroups = self._moves.get()
+            self._queued.discard(key)
+            # As it is now, which may not be as it was when this was queued.
+            targets = self._sets.get(key, frozenset())
+            sources = Sets(self._books()).every - targets
+            try:
+                for pid in (
+                    (pid for cgroup in cgroups for pid in cgroup.pids()) if sources and targets else ()
+                ):
+                    migrate_pages(pid, sources, targets)
+                self._meters.migrations["ok",] += 1
+            except (NearfitError, OSError) as error:
+                self._meters.migrations["error",] += 1
+                log.warning(
+                    "could not move the pages of %s in pod %s: %s",
+                    quote(key[1]),
+                    key[0],
+                    error,
+                    extra={"pod_uid": key[0]},
+                )
+
+    def _knobs_of(self, entry: Entry) -> dict[str, Knob]:
+        knobs = {
+            name: knob for name, knob in entry.knobs.items() if knob.controller and knob.files and knob.value
+        }
+        if self._settings.qrm_memory_migrate and not entry.binding:
+            knobs["memory_migrate"] = _MIGRATE_ON_CHANGE
+        return knobs
+
+    def _write_knobs(self, books: Books) -> Iterator[str]:
+        wanted = {
+            (pod, name): knobs
+            for pod, entries in books.qrm.items()
+            for name, e in entries.items()
+            if (knobs := self._knobs_of(e))
+        }
+        for key, cgroups in self._find(set(wanted)):
+            for cgroup in cgroups:
+                for name, knob in wanted[key].items():
+                    if cause := _write(cgroup, knob):
+                        which = f"The knob {quote(name)} of {quote(key[1])} in pod {key[0]}"
+                        yield f"{which} cannot be set to {quote(knob.value)}: {cause}."
+
+
+def _write(cgroup: PodCgroup, knob: Knob) -> str:
+    """Why it failed, if it did."""
+    if not is_safe(knob):
+        return "it names no file of a controller"
+    try:
+        if file := knob.files.get("v1" if cgroup.v1 else "v2"):
+            cgroup.write(knob.controller, file, knob.value)
+    except OSError as error:
+        return str(error.strerror)
+    return ""

@@ -1,0 +1,113 @@
+"""Noticing another plugin that sells this node's GPUs.
+
+We never call it: NVIDIA's plugin gives each health event to just one of its watchers.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+
+from nearfit.config.settings import Settings
+from nearfit.host.files import list_names
+from nearfit.host.procfs import process_name
+from nearfit.kube.pods import NodePods
+from nearfit.kubelet.device_checkpoint import Assignments
+from nearfit.kubelet.sockets import KUBELET_SOCKET, OUR_SOCKET, listener
+from nearfit.model import names
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Machine, Pool
+from nearfit.model.units import GpuUuid
+from nearfit.node.frontends.deviceplugin.dra_driver import DRIVER, DraDriver
+
+_KNOWN_SOCKET = re.compile(r"nvidia.?(gpu|mig)|vgpu|gpushare", re.IGNORECASE)
+# A restarting kubelet deletes the rival's socket too, and it takes a moment to make another.
+_LINGER_SECONDS = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Rival:
+    name: str
+    gpus: frozenset[GpuUuid]
+    takes_whole: bool
+    """Whether it may be serving nvidia.com/gpu."""
+
+
+class Rivals:
+    def __init__(
+        self, settings: Settings, clock: Callable[[], float] = time.monotonic, api: NodePods | None = None
+    ) -> None:
+        self._dra_driver = DraDriver(settings, api)
+        self._directory = settings.plugins_dir
+        self._proc_root = settings.proc_root
+        self._clock = clock
+        self._last: tuple[Rival, float] | None = None
+        self._listed: set[str] = set()
+
+    def find(
+        self, machine: Machine, assignments: Assignments | None, listed: Set[str] = frozenset()
+    ) -> Rival | None:
+        """`listed` has the IDs of nvidia.com/gpu that we advertise ourselves."""
+        # An ID that we have withdrawn is still ours until the kubelet's checkpoint has dropped it too.
+        with contextlib.suppress(NearfitError):
+            if self._listed - listed and assignments:
+                self._listed.intersection_update(assignments.registered.get(names.WHOLE_GPU, ()))
+        self._listed |= listed
+        if rival := self._look(machine, assignments):
+            self._last = rival, self._clock()
+        elif self._last and self._clock() - self._last[1] > _LINGER_SECONDS:
+            self._last = None
+        return self._last[0] if self._last else None
+
+    def _look(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+        plugin = self._device_plugin(machine, assignments)
+        if not (gpus := self._dra_driver.gpus(machine)):
+            return plugin
+        name = f"NVIDIA's DRA driver {DRIVER}"
+        if plugin:
+            return Rival(f"{plugin.name} and {name}", plugin.gpus | gpus, plugin.takes_whole)
+        return Rival(name, gpus, takes_whole=False)
+
+    def _device_plugin(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+        sockets = [
+            name
+            for name in sorted(list_names(self._directory))
+            if name != KUBELET_SOCKET
+            and not OUR_SOCKET.fullmatch(name)
+            and (self._directory / name).is_socket()
+        ]
+        if not sockets or not machine.gpus:
+            return None
+        try:
+            sold = _sold_by_others(machine, assignments, self._listed)
+        except NearfitError:
+            sold = {}  # The sockets' names still tell.
+        gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
+        for name in sockets:
+            if _KNOWN_SOCKET.search(name) and (pid := listener(self._directory / name)) is not None:
+                return Rival(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
+        # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
+        if sold and any(listener(self._directory / name) is not None for name in sockets):
+            return Rival(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
+        return None
+
+    def _process(self, pid: int) -> str:
+        name = process_name(self._proc_root, pid)
+        return f"{quote(name)} " if name else ""
+
+
+def _sold_by_others(
+    machine: Machine, assignments: Assignments | None, listed: Set[str]
+) -> dict[str, set[GpuUuid]]:
+    ours = {*names.COUNTED_RESOURCES}
+    if any(gpu.pool is Pool.WHOLE for gpu in machine.gpus):
+        ours.add(names.WHOLE_GPU)
+    sold = {}
+    for resource, ids in (assignments.registered if assignments else {}).items():
+        # The kubelet keeps one list for each resource, so one that has other IDs too is not ours.
+        own = listed if resource == names.WHOLE_GPU and listed >= set(ids) else ()
+        text = "" if resource in ours else " ".join(id_ for id_ in ids if id_ not in own)
+        if gpus := {uuid for uuid in machine.gpu if uuid in text}:
+            sold[resource] = gpus
+    return sold

@@ -1,0 +1,165 @@
+"""The device lists: which IDs each resource has, and which of them are healthy.
+
+A counted resource's IDs are interchangeable, so none belongs to a GPU. Health only keeps the count
+right, and must never fall on an ID that a pod on a sound GPU holds: the next kubelet restart would
+fail that pod.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nearfit.kubelet.device_checkpoint import Assignments, Claims
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import Gpu, Links, Machine, Pool
+from nearfit.model.state import Books, ContainerGrant
+from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
+
+LARGEST_LIST = 4 * MIB
+"""The kubelet drops the stream at a longer message."""
+
+
+class Item(NamedTuple):
+    healthy: bool
+    numa: NumaId | None = None
+
+
+_HEALTHY, _UNHEALTHY = Item(True), Item(False)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    items: Mapping[str, Item]
+    links: Links = field(default_factory=dict)
+    contested: bool = False
+    """Another plugin may own the name, and a list from us would replace its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holders:
+    """The pods in the kubelet's checkpoint, and which of them have or had a cgroup."""
+
+    assignments: Assignments | None = None
+    live: frozenset[PodUid] = frozenset()
+    once_live: frozenset[PodUid] = frozenset()
+
+    def updated(self, assignments: Assignments | None, cgroups: Iterable[PodUid] | None) -> "Holders":
+        """What could not be read this time stays as it was."""
+        assignments = assignments or self.assignments
+        pods = frozenset(assignments.pods if assignments else ())
+        live = pods.intersection(self.live if cgroups is None else cgroups)
+        return Holders(assignments, live, live | (pods & self.once_live))
+
+    def claims(self) -> Iterator[tuple[PodUid, Claims]]:
+        if self.assignments:
+            yield from ((pod, self.assignments.claims(pod)) for pod in self.assignments.pods)
+
+    def whole_ids(self) -> set[str]:
+        """Those of live pods, including pods that wait for their GPU."""
+        entries = self.assignments.uncounted if self.assignments else ()
+        whole = (ids for pod, _, resource, ids in entries if resource == names.WHOLE_GPU and pod in self.live)
+        return set().union(*whole)
+
+
+def offers_for(books: Books, holders: Holders, *, whole_contested: bool) -> dict[str, Offer]:
+    """A resource that this node has nothing of is left out."""
+    offers = {}
+    for resource in names.COUNTED_RESOURCES:
+        if items := _counted(resource, books, holders):
+            offers[resource] = Offer(items)
+    # A GPU that has left the pool stays listed while it is held, or a kubelet restart would fail its pod.
+    held = books.held_whole | holders.whole_ids()
+    gpus = [gpu for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
+    if gpus:
+        items = {gpu.uuid: _whole(gpu, books.machine, is_held=gpu.uuid in held) for gpu in gpus}
+        offers[names.WHOLE_GPU] = Offer(items, books.machine.links, whole_contested)
+    return offers
+
+
+def _whole(gpu: Gpu, machine: Machine, *, is_held: bool) -> Item:
+    healthy = not gpu.fault and (not gpu.withheld or is_held)
+    # The kubelet walks every subset of the nodes that devices name, so name only those with CPUs.
+    has_cpus = any(node.id == gpu.numa and node.cpus for node in machine.numa)
+    return Item(healthy, gpu.numa if has_cpus else machine.home[gpu.uuid])
+
+
+def _units(resource: str, gpus: Iterable[Gpu]) -> int:
+    # A container spreads over a GPU only with a GiB on it, so that many counts never run out first.
+    per_gpu = (WHOLE_PERCENT if resource == names.GPU_PERCENT else gpu.allocatable // GIB for gpu in gpus)
+    return sum(per_gpu)
+
+
+def _sizes(resource: str, books: Books) -> tuple[int, int]:
+    """How many IDs the resource has, and how many of them can be served now."""
+    machine = books.machine
+    if resource == names.NUMA_MEMORY:
+        total = sum(node.allocatable // GIB for node in machine.numa)
+        if not books.qrm_holders:
+            return total, total
+        # What QRM has not taken. A pod's own IDs stand for what it has through both.
+        pinned = books.by_node(grant.numa for grant in books.pods.values())
+        return total, min(total, sum((free + pinned[node]) // GIB for node, free in books.numa_free.items()))
+    pool = [gpu for gpu in machine.gpus if gpu.pool is Pool.SLICES]
+    return _units(resource, pool), _units(resource, (gpu for gpu in pool if not gpu.unavailable))
+
+
+def encoded_size(prefix: str, count: int) -> int:
+    """The bytes in a list of so many IDs, all unhealthy, which is the longer word."""
+    digits = count + sum(count - 10**n for n in range(1, len(str(count))))
+    return count * (6 + len(f"{prefix}-") + len("Unhealthy")) + digits
+
+
+def _refuse_oversize(resource: str, total: int) -> None:
+    prefix = names.ID_PREFIX[resource]
+    if (size := encoded_size(prefix, total)) <= LARGEST_LIST:
+        return
+    unit = next(2**n for n in range(64) if encoded_size(prefix, total >> n) <= LARGEST_LIST)
+    flag = "Raise --reserved-memory" if resource == names.NUMA_MEMORY else "Move GPUs to --whole-gpus"
+    raise NearfitError(
+        f"{resource} would list {total} IDs in {size} bytes, and the kubelet accepts {LARGEST_LIST}. "
+        f"Units of {unit} GiB would fit, but the name fixes them at 1 GiB. {flag} to offer less."
+    )
+
+
+def _counted(resource: str, books: Books, holders: Holders) -> dict[str, Item]:
+    total, usable = _sizes(resource, books)
+    _refuse_oversize(resource, total)
+    sound: set[str] = set()
+    broken: set[str] = set()
+    # When only some of the other IDs can be healthy, a pod that is yet to start needs its own. Those of
+    # an ended pod come last: a kubelet that has just restarted still counts them as taken.
+    rank: dict[str, int] = {}
+    on_withheld = 0
+    for pod, claims in holders.claims():
+        grant = books.pods.get(pod)
+        slices = {held.container: held for held in grant.slices} if grant else {}
+        for container, claim in claims.items():
+            ids = sorted(claim.ids.get(resource, ()))
+            # Until the driver is up there are no free IDs, and a pod back from a reboot needs its own.
+            expected = not books.machine.complete and not usable and pod not in holders.once_live
+            if not grant and pod not in holders.live and not expected:
+                rank |= dict.fromkeys(ids, 1 if pod in holders.once_live else -1)
+                continue
+            sick, withheld = _out_of_use(resource, len(ids), slices.get(container), books.machine)
+            broken.update(ids[:sick])
+            on_withheld += len(set(ids[sick : sick + withheld]) - sound)
+            sound.update(ids[sick:])
+    every = [f"{names.ID_PREFIX[resource]}-{number}" for number in range(total)]
+    free = sorted(
+        (id_ for id_ in every if id_ not in sound and id_ not in broken), key=lambda i: rank.get(i, 0)
+    )
+    healthy = sound.union(free[: max(0, usable + on_withheld - len(sound))])
+    every += sorted((sound | broken).difference(every))
+    return {id_: _HEALTHY if id_ in healthy else _UNHEALTHY for id_ in every}
+
+
+def _out_of_use(resource: str, count: int, held: ContainerGrant | None, machine: Machine) -> tuple[int, int]:
+    """How many of a container's IDs stand for broken GPUs, and how many for others not on offer."""
+    if held is None or resource == names.NUMA_MEMORY:
+        return 0, 0
+    gpus = [machine.gpu.get(uuid) for uuid in held.gpus]
+    sick = sum(gpu is not None and bool(gpu.fault) for gpu in gpus)
+    usable = sum(gpu is not None and gpu.pool is Pool.SLICES and not gpu.unavailable for gpu in gpus)
+    each = count // len(gpus)
+    return sick * each, (len(gpus) - sick - usable) * each

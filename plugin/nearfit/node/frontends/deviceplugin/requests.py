@@ -1,0 +1,55 @@
+"""A pod's demand, from the IDs that the kubelet gave it and, if there is one, the API server."""
+
+from nearfit.kube.pods import NodePods
+from nearfit.kubelet.device_checkpoint import Claims
+from nearfit.kubelet.manager_state import Managers
+from nearfit.model import concurrency, names
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import Machine
+from nearfit.model.request import MOST_CONTAINERS, Ask, Demand, Wishes
+from nearfit.model.units import GpuUuid, PodUid
+
+
+class NotSeenYet(NearfitError):
+    """The kubelet heard of the pod before we did."""
+
+    @classmethod
+    def on(cls, api: NodePods) -> "NotSeenYet":
+        cause = (
+            f"cannot be reached ({api.error})" if api.error else f"has no such pod on node {api.node_name}"
+        )
+        return cls(
+            f"waiting to read the pod's annotations: the API server {cause}. "
+            "Check nearfit's NODE_NAME and rights, or run it with --api-server=none."
+        )
+
+
+def guess_phases(claims: Claims) -> concurrency.Phases:
+    counted = {name: claim for name, claim in claims.items() if claim.is_counted}
+    if not 1 < len(counted) <= MOST_CONTAINERS:
+        return ()
+    return concurrency.from_shared_ids(
+        {name: {(r, id_) for r, ids in claim.ids.items() for id_ in ids} for name, claim in counted.items()}
+    )
+
+
+def demand_of(
+    pod: PodUid, claims: Claims, machine: Machine, managers: Managers, api: NodePods | None
+) -> Demand:
+    seen = api.get(pod) if api else None
+    if api and not seen:
+        raise NotSeenYet.on(api)
+    whole = {GpuUuid(id_) for claim in claims.values() for id_ in claim.ids.get(names.WHOLE_GPU, ())}
+    return Demand(
+        pod,
+        tuple(
+            Ask.from_limits(container, {resource: len(ids) for resource, ids in claim.ids.items()})
+            for container, claim in claims.items()
+            if claim.is_counted
+        ),
+        seen.phases if seen else guess_phases(claims),
+        Wishes.from_annotations(seen.annotations) if seen else Wishes(),
+        tuple(sorted(whole)),
+        managers.pinned_nodes(pod),
+        machine.nodes_of(managers.exclusive_cpus(pod)),
+    )

@@ -1,0 +1,153 @@
+"""Our CDI specs: how a grant reaches its containers, and a second record from which to rebuild it."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from nearfit.config.settings import Settings
+from nearfit.host import cdi
+from nearfit.host.files import Listing
+from nearfit.kubelet.device_checkpoint import Claims
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.machine import Gpu, Machine
+from nearfit.model.names import GPU_MEMORY
+from nearfit.model.state import ContainerGrant, PodGrant
+from nearfit.model.units import GpuUuid, NumaId, PodUid, join_ids
+from nearfit.node.delivery import Delivery, Route, Undeliverable
+from nearfit.node.enforcers.driver_cap import Mps
+from nearfit.node.frontends.deviceplugin.requests import guess_phases
+
+_KIND = "nearfit.io/grant"
+_POD_FILE = re.compile(rf"{cdi.OUR_PREFIX}pod-([0-9a-f-]+)\.json")
+
+_GPU_MEMORY = "NEARFIT_GPU_MEMORY_BYTES"
+GPU_PERCENT = "NEARFIT_GPU_PERCENT"
+_NUMA_NODES = "NEARFIT_NUMA_NODES"
+_NUMA_MEMORY = "NEARFIT_NUMA_MEMORY_BYTES"
+
+
+def new_cdi_name() -> str:
+    return f"{_KIND}=g{secrets.token_hex(12)}"
+
+
+def _pod_of_file(name: str) -> PodUid | None:
+    match = _POD_FILE.fullmatch(name)
+    return PodUid(match[1]) if match else None
+
+
+class Specs:
+    def __init__(self, settings: Settings, delivery: Delivery) -> None:
+        self._dir = settings.cdi_dir
+        self._delivery = delivery
+        self._files = Listing(self._dir)
+        self._mps = Mps(settings)
+        self._by_name: dict[str, PodUid | None] = {}
+        self._pods: frozenset[PodUid] = frozenset()
+
+    def _path(self, pod: PodUid) -> Path:
+        return self._dir / f"{cdi.OUR_PREFIX}pod-{pod}.json"
+
+    def pods(self) -> frozenset[PodUid]:
+        known = self._by_name
+        if (listing := self._files.names()) != list(known):
+            self._by_name = {name: known.get(name) or _pod_of_file(name) for name in listing}
+            self._pods = frozenset(filter(None, self._by_name.values()))
+        return self._pods
+
+    def last_listed(self) -> frozenset[PodUid]:
+        return self._pods
+
+    def remove(self, pod: PodUid) -> None:
+        self._path(pod).unlink(missing_ok=True)
+
+    def write(self, grant: PodGrant, claims: Claims, machine: Machine) -> None:
+        """A container has a name for each resource. The first carries its edits; all must resolve."""
+        if not machine.lists(grant.loads):
+            if self._path(grant.pod).exists():
+                return
+            raise NearfitError("waiting for NVML to report the pod's GPUs. Check that the driver is loaded.")
+        slices = {held.container: held for held in grant.slices}
+        devices, versions = [], []
+        for container, claim in sorted(claims.items()):
+            if not claim.is_counted:
+                continue
+            names = [name.removeprefix(f"{_KIND}=") for name in claim.cdi_names() if name.startswith(_KIND)]
+            if not names:
+                raise NearfitError(
+                    f"the kubelet's checkpoint has no CDI name for container {quote(container)}. "
+                    "Delete the pod, and check that the kubelet is 1.31 or newer."
+                )
+            # A grant rebuilt while the kubelet's checkpoint was unreadable knows only the CDI name.
+            held = slices.get(container) or slices.get(names[0])
+            if held is None and GPU_MEMORY in claim.ids:
+                raise NearfitError(
+                    f"the pod was placed without container {quote(container)}. Delete the pod."
+                )
+            gpus = [machine.gpu[uuid] for uuid in (held.gpus if held else ())]
+            numa, borrowed, env = _numa_environment(grant, gpus, machine), [], {}
+            if held:
+                source, void = self._route(grant.pod, gpus, machine)
+                if source:
+                    versions.append(source.version)
+                    borrowed += [source.common, *(source.gpus[uuid] for uuid in held.gpus)]
+                borrowed += self._mps.edits(held)
+                env = _gpu_environment(held, void=void)
+            devices.append(cdi.Device(names[0], cdi.merge(borrowed, env | numa)))
+            devices += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]
+        cdi.write_spec(self._path(grant.pod), cdi.Spec(cdi.newest(versions), _KIND, devices))
+
+    def _route(self, pod: PodUid, gpus: Sequence[Gpu], machine: Machine) -> Route:
+        try:
+            return self._delivery.route_for_slice(pod, gpus, machine)
+        except Undeliverable as error:
+            raise NearfitError(f"waiting for the toolkit. {error}") from None
+
+    def read(self, pod: PodUid, claims: Claims) -> PodGrant | None:
+        """The grant that a spec was written for. None if the spec is damaged."""
+        containers: dict[str, str] = {}
+        for container, claim in claims.items():
+            with contextlib.suppress(NearfitError):
+                containers |= dict.fromkeys(claim.cdi_names(), container)
+        slices, pin = [], {}
+        try:
+            for device in cdi.read_spec(self._path(pod)).devices:
+                env = cdi.environment(device.container_edits)
+                if _NUMA_MEMORY in env:
+                    pairs = zip(env[_NUMA_NODES].split(","), env[_NUMA_MEMORY].split(","), strict=True)
+                    pin = {NumaId(int(node)): _amount(size) for node, size in pairs}
+                if _GPU_MEMORY in env:
+                    # Specs from before NEARFIT_GPU_UUIDS have only NVIDIA's variable.
+                    uuids = env.get(cdi.GPU_UUIDS) or env[cdi.VISIBLE_DEVICES]
+                    gpus = tuple(map(GpuUuid, uuids.split(",")))
+                    name = containers.get(f"{_KIND}={device.name}", device.name)
+                    slices.append(
+                        ContainerGrant(name, gpus, _amount(env[_GPU_MEMORY]), _amount(env[GPU_PERCENT]))
+                    )
+        except (NearfitError, KeyError, ValueError, TypeError):
+            return None
+        return PodGrant(pod, tuple(slices), pin, guess_phases(claims)) if slices or pin else None
+
+
+def _amount(text: str) -> int:
+    if not 0 <= (amount := int(text)) < 1 << 62:
+        raise ValueError(text)
+    return amount
+
+
+def _gpu_environment(held: ContainerGrant, *, void: bool) -> dict[str, str]:
+    return {
+        cdi.VISIBLE_DEVICES: "void" if void else ",".join(held.gpus),
+        cdi.GPU_UUIDS: ",".join(held.gpus),
+        _GPU_MEMORY: str(held.memory),
+        GPU_PERCENT: str(held.percent),
+    }
+
+
+def _numa_environment(grant: PodGrant, gpus: Collection[Gpu], machine: Machine) -> dict[str, str]:
+    if not grant.numa:
+        homes = {machine.home.get(gpu.uuid) for gpu in gpus}
+        return {_NUMA_NODES: join_ids(home for home in homes if home is not None)}
+    sizes = ",".join(str(size) for _, size in sorted(grant.numa.items()))
+    return {_NUMA_NODES: join_ids(grant.numa), _NUMA_MEMORY: sizes}

@@ -1,0 +1,1 @@
+"""The single writer of the node's state. It knows no front end and no particular enforcer."""

@@ -1,0 +1,157 @@
+"""The books in memory and on disk, and the lock that gives them one writer."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from nearfit.formats import checkpoint
+from nearfit.host.files import FileTooLarge, read_bounded, write_atomically
+from nearfit.model.errors import NearfitError
+from nearfit.model.machine import Machine
+from nearfit.model.state import Books
+from nearfit.runtime.metrics import Meters
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT = "checkpoint.json"
+_SPARE = "checkpoint.spare"
+
+
+class Busy(NearfitError):
+    """Another process is the writer."""
+
+
+def read_books(state_dir: Path) -> Books | None:
+    """None if there is no checkpoint."""
+    path = state_dir / CHECKPOINT
+    try:
+        return checkpoint.decode(read_bounded(path))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise NearfitError(
+            f"cannot read {path}: {error.strerror}. Check --state-dir and its rights."
+        ) from None
+    except checkpoint.NotOurs as error:
+        raise checkpoint.NotOurs(
+            f"{path} is left untouched: {error}. "
+            "Run the release that wrote it, or drain the node and remove the file."
+        ) from None
+    except (checkpoint.Damaged, FileTooLarge) as error:
+        raise checkpoint.Damaged(f"{path} is damaged: {error}") from None
+
+
+class Ledger:
+    """Any thread may read `books`. One thread changes them."""
+
+    def __init__(self, state_dir: Path, meters: Meters | None = None) -> None:
+        self._meters = meters or Meters()
+        self._meters.writes.update({("ok",): 0, ("error",): 0})
+        self._path = state_dir / CHECKPOINT
+        self._lock = _lock(state_dir)
+        self.damage = ""
+        """What was wrong with the checkpoint at start."""
+        try:
+            self._stored = self._restore()
+        except NearfitError:
+            self.close()
+            raise
+        self.restored = self._stored is not None
+        self._spare = state_dir / _SPARE
+        self.books = self._stored or self._from_spare()
+        self._spared: object = None
+
+    def _restore(self) -> Books | None:
+        try:
+            return read_books(self._path.parent)
+        except checkpoint.Damaged as error:
+            aside = self._path.with_name(f"{CHECKPOINT}.damaged-{time.time_ns()}")
+            try:
+                self._path.rename(aside)
+            except OSError as failure:
+                raise NearfitError(
+                    f"{error}, and cannot be set aside: {failure.strerror}. Make --state-dir writable."
+                ) from None
+            self.damage = f"{error}. It is kept as {aside.name}, and the books were rebuilt."
+            return None
+
+    def _from_spare(self) -> Books:
+        """Slices have their CDI specs as a second record. QRM's grants have this."""
+        try:
+            spare = checkpoint.decode(read_bounded(self._spare))
+        except (OSError, NearfitError):
+            return Books()
+        log.info("rebuilt the QRM grants of %d pods from %s", len(spare.qrm), self._spare)
+        return Books(qrm=spare.qrm, imported=spare.imported)
+
+    def _keep_spare(self, books: Books, content: bytes) -> None:
+        """Not synced: it is for damage to the checkpoint, which a power cut does not do."""
+        if (books.qrm, books.imported) != self._spared:
+            with contextlib.suppress(OSError):
+                if books.qrm or books.imported:
+                    write_atomically(self._spare, content, durable=False)
+                else:
+                    self._spare.unlink(missing_ok=True)
+                self._spared = books.qrm, books.imported
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def observe(self, machine: Machine) -> None:
+        """What the hardware does is so, whether or not it can be written down."""
+        if machine != self.books.machine:
+            self.books = replace(self.books, machine=machine)
+
+    def commit(self, books: Books) -> None:
+        """On disk first. If that fails, the books stay as they were."""
+        if books is not self._stored and not self._is_stored(books):
+            began = time.perf_counter()
+            try:
+                write_atomically(self._path, content := checkpoint.encode(books), durable=True)
+            except OSError as error:
+                self._meters.writes["error",] += 1
+                # The file may or may not have been replaced.
+                self._stored = None
+                raise NearfitError(
+                    f"cannot write {self._path}: {error.strerror}. Nothing is granted or released until "
+                    "--state-dir is writable and has room."
+                ) from None
+            self._meters.writes["ok",] += 1
+            self._meters.write_times.add((), time.perf_counter() - began)
+            self._keep_spare(books, content)
+        self.books = self._stored = books
+
+    def _is_stored(self, books: Books) -> bool:
+        """A waiter's reason alone is not worth a synced write, and measurements are not stored."""
+        old = self._stored
+        return (
+            old is not None
+            and list(old.waiting) == list(books.waiting)
+            and replace(old, waiting=books.waiting, held_back=books.held_back, unbooked=books.unbooked)
+            == books
+        )
+
+    def rewrite_if_missing(self) -> None:
+        if not self._path.exists():
+            self._stored = None
+
+
+def _lock(state_dir: Path) -> int:
+    """On the directory itself: a lock file could be deleted and made anew under its holder."""
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True)
+        directory = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise NearfitError(
+            f"cannot use {state_dir}: {error.strerror}. Check --state-dir and its rights."
+        ) from None
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(directory)
+        raise Busy(f"another nearfit holds {state_dir}") from None
+    return directory

@@ -1,0 +1,1 @@
+"""The fit rule, GPU links, and the NUMA and QRM policies. Nothing here does I/O."""

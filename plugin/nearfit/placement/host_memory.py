@@ -1,0 +1,94 @@
+"""On which NUMA nodes a pod's host memory goes, once its GPUs are chosen."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from nearfit.model.request import Demand, GpuPolicy
+from nearfit.model.state import Books
+from nearfit.model.units import GIB, GpuUuid, NumaId
+
+Pin = dict[NumaId, int]
+
+
+def book_memory(books: Books, demand: Demand, gpus: Collection[GpuUuid], *, strict: bool) -> Pin | None:
+    """With `strict`, only memory near the GPUs will do; a pod with no GPU gets a single node."""
+    need, free = demand.host_memory, books.numa_free
+    if not need:
+        return {}
+    if demand.fixed_nodes:
+        return _divide(need, dict.fromkeys(demand.fixed_nodes, 1), free)
+    homes = [books.machine.home.get(uuid) for uuid in {*gpus, *demand.whole_gpus}]
+    known = Counter(home for home in homes if home is not None)
+    if known and _each_gives_enough(need, known, free) and (pin := _divide(need, known, free)):
+        return pin
+    # Nothing can be promised for a GPU whose node is unknown, so its pod need not wait for it.
+    if strict and homes and None not in homes:
+        return None
+    nearest = _nearest_first(books, demand, known or demand.cpu_nodes)
+    for node in nearest:
+        if free[node] >= need:
+            return {node: need}
+    if strict and not homes:
+        return None
+    if not known and nearest:
+        nearest = _nearest_first(books, demand, [max(nearest, key=free.__getitem__)])
+    return _fill(need, nearest, free)
+
+
+def least_share(need: int, gpus_here: int, gpus: int) -> int:
+    """Half of what an even division would put on a node.
+
+    The kernel fills a process's own node first, whatever the books say. A pin to a nearly full node would
+    take the memory of the pods already there.
+    """
+    return -(-need * gpus_here // (2 * gpus))
+
+
+def _each_gives_enough(need: int, homes: Counter[NumaId], free: Mapping[NumaId, int]) -> bool:
+    return all(free[home] >= least_share(need, count, homes.total()) for home, count in homes.items())
+
+
+def worth_taking(books: Books) -> dict[NumaId, int]:
+    """The free memory, less the odd remainders that full nodes have."""
+    return {node: size for node, size in books.numa_free.items() if size >= GIB}
+
+
+def remoteness(books: Books, gpus: Collection[GpuUuid], pin: Pin) -> int:
+    """How far the pin's farthest node is from the GPUs; 0 when all of it is local."""
+    homes = {home for uuid in gpus if (home := books.machine.home[uuid]) is not None}
+    return max((_distance(books, homes, node) for node in pin), default=0)
+
+
+def _distance(books: Books, origins: Collection[NumaId], node: NumaId) -> int:
+    return min((books.machine.node[origin].distance(node) for origin in origins), default=0)
+
+
+def _nearest_first(books: Books, demand: Demand, origins: Collection[NumaId]) -> list[NumaId]:
+    sign = 1 if demand.wishes.gpu_policy is GpuPolicy.PACK else -1
+    free, planned = worth_taking(books), demand.wishes.plan.numa if demand.wishes.plan else {}
+    return sorted(
+        free, key=lambda node: (_distance(books, origins, node), node not in planned, sign * free[node], node)
+    )
+
+
+def _divide(need: int, weights: Mapping[NumaId, int], free: Mapping[NumaId, int]) -> Pin | None:
+    """In proportion to the weights; what a node cannot hold goes to the others."""
+    pin = {}
+    weight_left = sum(weights.values())
+    for node in sorted(weights, key=lambda node: (free.get(node, 0) / weights[node], node)):
+        share = min(free.get(node, 0), -(-need * weights[node] // weight_left))
+        if share:
+            pin[node] = share
+        need -= share
+        weight_left -= weights[node]
+    return None if need else pin
+
+
+def _fill(need: int, nodes: Sequence[NumaId], free: Mapping[NumaId, int]) -> Pin | None:
+    pin = {}
+    for node in nodes:
+        pin[node] = min(need, free[node])
+        need -= pin[node]
+        if not need:
+            return pin
+    return None

@@ -1,0 +1,141 @@
+"""Where a container's memory could go. Asking changes nothing."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from nearfit.model.qrm import Level, Role
+from nearfit.model.request import Demand, NumaPolicy
+from nearfit.model.state import Books, PodGrant
+from nearfit.model.units import NumaId, in_gib, join_ids
+from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
+from nearfit.placement.qrm.sets import Sets
+from nearfit.placement.qrm.subsets import Subset, subsets
+from nearfit.placement.search import find_grant
+
+# Katalyst's: on more nodes than this, a set has at most one node to spare.
+_MANY_NODES = 16
+_MOST_SEARCHES = 16
+
+
+class Hints(NamedTuple):
+    sets: list[Subset]
+    preferred_size: int
+
+
+def hints(books: Books, request: Request, slices: Demand | None = None) -> Hints | None:
+    """None for no preference. `slices` is what the pod will ask of the device plugin, if that is known."""
+    request.check(books)
+    if request.is_left_alone:
+        return None
+    entry = request.entry
+    if not request.speaks_for_pod(books):
+        if entry.level is Level.SHARED and not entry.binding and entry.role is not Role.SIDECAR:
+            _check_shared(books, request)
+        return None
+    held = request.held(books)
+    if held and (request.resizing or held.quantity >= request.total):
+        if held.quantity < request.total:
+            require_room(books, request, frozenset(held.charges))
+        return Hints([tuple(sorted(held.charges))], len(held.charges))
+    if len(pin := _pin(books, request)) > 1:
+        require_room(books, request, pin)
+        return Hints([tuple(sorted(pin))], len(pin))
+    room = _room(books, request)
+    return _near_its_gpus(books, request, _fresh(books, request, room), room, slices)
+
+
+def _pin(books: Books, request: Request) -> frozenset[NumaId]:
+    """The nodes that the device plugin has charged the pod to."""
+    return frozenset(books.pods[request.pod].numa if request.pod in books.pods else ())
+
+
+def _room(books: Books, request: Request) -> dict[NumaId, int]:
+    """The bytes that the pod could have on each node."""
+    if books.unaccounted:
+        raise NoRoom(f"every record of what pod {min(books.unaccounted)} holds was lost, so no room is known")
+    others = request.others(books)
+    taken = {node for pin in others.numa_pins.values() for node in pin} if request.entry.exclusive else ()
+    pin = _pin(books, request)
+    nodes = (node.id for node in books.machine.numa if node.has_host_memory and (not pin or node.id in pin))
+    return {node: 0 if node in taken else others.numa_free[node] for node in nodes}
+
+
+def require_room(books: Books, request: Request, nodes: frozenset[NumaId]) -> dict[NumaId, int]:
+    """Returns the room on each node."""
+    room, pin = _room(books, request), _pin(books, request)
+    there = sum(room.get(node, 0) for node in nodes)
+    if there < max(1, request.total):
+        raise NoRoom(f"{_needs(request)}, and NUMA node {join_ids(nodes)} can give it {in_gib(there)}")
+    # Bound to fewer nodes, it would take the whole of its pin from those.
+    if len(pin) > 1 and not (
+        request.entry.exclusive and all(node in nodes and room.get(node) for node in pin)
+    ):
+        raise NoRoom(
+            f"the pod is pinned to NUMA nodes {join_ids(pin)}, so it can be bound only to all of them, "
+            'with "numa_exclusive": "true" and no other pod there'
+        )
+    return room
+
+
+def _needs(request: Request) -> str:
+    return f"the pod needs {in_gib(request.total)} GiB" + " on nodes of its own" * request.entry.exclusive
+
+
+def _check_shared(books: Books, request: Request) -> None:
+    """As in Katalyst, other unbound pods are not counted."""
+    if _pin(books, request):
+        return
+    there = sum(books.numa_free[node] for node in Sets(books).shared)
+    if request.total > there:
+        raise NoRoom(f"{_needs(request)}, and the NUMA nodes with no bound pod have {in_gib(there)}")
+
+
+def _fresh(books: Books, request: Request, room: dict[NumaId, int]) -> Hints:
+    machine, exclusive = books.machine, request.entry.exclusive
+    if not request.total:
+        raise Unsupported("a pod that is bound to a NUMA node must ask for memory")
+    largest = max((max(node.allocatable, books.numa_assigned[node.id]) for node in machine.numa), default=0)
+    fewest = -(-request.total // max(1, largest))
+    if fewest > 1 and not exclusive:
+        raise NoRoom(
+            f"{_needs(request)}, and the largest NUMA node offers {in_gib(largest)}. "
+            'Only a pod with "numa_exclusive": "true" can span several.'
+        )
+    with_cpus = [node for node in machine.numa if node.cpus]
+    per_socket, uneven = divmod(len(with_cpus), len({node.socket for node in with_cpus}) or 1)
+    if uneven:
+        raise Unsupported(
+            f"this machine's {len(with_cpus)} NUMA nodes do not divide evenly among its sockets"
+        )
+    most = min(len(room), fewest + 1 if len(room) > _MANY_NODES else len(room)) if exclusive else 1
+    if found := subsets(machine, room, request.total, range(fewest, most + 1), per_socket):
+        return Hints(found, fewest)
+    have = ", ".join(f"{in_gib(size)} on node {node}" for node, size in room.items() if size) or "nothing"
+    raise NoRoom(f"{_needs(request)}, and no allowed set of NUMA nodes has that; it could have {have}")
+
+
+def _near_its_gpus(
+    books: Books, request: Request, found: Hints, room: dict[NumaId, int], slices: Demand | None
+) -> Hints:
+    """A pod bound away from every GPU with room would wait for good. If all are away, all stay."""
+    home, given = books.machine.home, frozenset(node for node, size in room.items() if size)
+    if grant := books.pods.get(request.pod):
+        near = [nodes for nodes in found.sets if _is_near(books, grant, given.intersection(nodes))]
+    elif slices and slices.slices:
+        strict = replace(slices, wishes=replace(slices.wishes, numa_policy=NumaPolicy.REQUIRED))
+        view, verdicts, near = request.others(books), dict[frozenset[NumaId], bool](), []
+        for nodes in found.sets:
+            gets = given.intersection(nodes)
+            key = gets.intersection(home.values()) or frozenset([min(gets)])
+            if key not in verdicts and len(verdicts) < _MOST_SEARCHES:
+                verdicts[key] = bool(find_grant(view, replace(strict, fixed_nodes=gets)).grant)
+            near += [nodes] if verdicts.get(key) else []
+    else:
+        return found
+    # The fewest nodes that reach its GPUs are then the best that it can do.
+    smallest = min(map(len, found.sets))
+    return Hints(near, found.preferred_size + len(near[0]) - smallest) if near else found
+
+
+def _is_near(books: Books, grant: PodGrant, nodes: frozenset[NumaId]) -> bool:
+    return all(books.machine.home.get(uuid) in (*nodes, None) for uuid in grant.loads)

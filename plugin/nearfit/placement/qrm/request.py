@@ -1,0 +1,66 @@
+"""A caller's request, checked."""
+
+from dataclasses import dataclass, replace
+
+from nearfit.model.errors import NearfitError, quote
+from nearfit.model.qrm import Entry, Level, Role, holder
+from nearfit.model.state import Books
+from nearfit.model.units import NumaId, PodUid, join_ids
+
+
+class Unsupported(NearfitError):
+    """No state of the node would let it through."""
+
+
+class NoRoom(NearfitError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    pod: PodUid
+    container: str
+    entry: Entry
+    """What would be stored, with the container's own request as its quantity."""
+    total: int
+    """The pod's request."""
+    hint: frozenset[NumaId] = frozenset()
+    resizing: bool = False
+    debug: bool = False
+
+    @property
+    def is_left_alone(self) -> bool:
+        return self.debug or self.entry.role is Role.INIT
+
+    def check(self, books: Books) -> None:
+        entry = self.entry
+        if unknown := self.hint - books.machine.node.keys():
+            raise Unsupported(
+                f"the hint names NUMA node {min(unknown)}, and there are {join_ids(books.machine.node)}"
+            )
+        if self.is_left_alone:
+            return
+        if entry.level is Level.DEDICATED and not entry.binding:
+            raise Unsupported('dedicated_cores needs "numa_binding": "true" in the memory enhancement')
+        if self.resizing and entry.level in (Level.DEDICATED, Level.RECLAIMED):
+            raise Unsupported(f"a {entry.level} pod cannot be resized in place. Create it again.")
+
+    def speaks_for_pod(self, books: Books) -> bool:
+        """Whether it is the one to hold a bound pod's charge. A second main container is not."""
+        if not self.entry.is_bound or self.entry.role is Role.SIDECAR:
+            return False
+        name, held = holder(books.qrm.get(self.pod, {})) or (self.container, self.entry)
+        return name == self.container or Role.POD in (held.role, self.entry.role)
+
+    def held(self, books: Books) -> Entry | None:
+        """The pod's charge so far, which a resize needs."""
+        found = holder(books.qrm.get(self.pod, {}))
+        if self.resizing and not found:
+            raise Unsupported(f"container {quote(self.container)} has no grant that could be resized")
+        return found[1] if found else None
+
+    def others(self, books: Books) -> Books:
+        """The books without anything of this pod's, through either API."""
+        if self.pod not in books.numa_pins:
+            return books
+        return replace(books.without([self.pod]), qrm={p: e for p, e in books.qrm.items() if p != self.pod})

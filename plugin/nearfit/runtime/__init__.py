@@ -1,0 +1,1 @@
+"""What every long-running component needs: tasks, conditions, HTTP, logging and metrics."""

@@ -1,0 +1,163 @@
+"""Read-only HTTP: metrics and probes on a port, and the status on a socket in the state directory."""
+
+import asyncio
+import contextlib
+import gzip
+import http.client
+import logging
+import os
+import re
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from pathlib import Path
+from typing import NamedTuple
+
+from nearfit.config.values import Address
+from nearfit.model.errors import NearfitError
+from nearfit.runtime.connections import MOST_WAITING, Deadlines, accept, listen
+
+log = logging.getLogger(__name__)
+
+NODE_SOCKET = "status.sock"
+EXPORTER_SOCKET = "exporter.sock"
+REQUEST_SECONDS = 5
+MOST_ANSWERS = 32
+"""For each route. An answer stays in memory until its client has read it."""
+_REPLY_SECONDS = 30
+_LONGEST_HEAD = 16384
+_WORTH_COMPRESSING = 4096
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r?\n")
+_ACCEPTS_GZIP = re.compile(rb"^accept-encoding:.*gzip", re.IGNORECASE | re.MULTILINE)
+
+
+class Page(NamedTuple):
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+    status: int = HTTPStatus.OK
+
+
+Routes = Mapping[str, Callable[[], Page]]
+
+
+def probe(faults: Callable[[], Sequence[str]]) -> Callable[[], Page]:
+    def answer() -> Page:
+        found = faults()
+        status = HTTPStatus.SERVICE_UNAVAILABLE if found else HTTPStatus.OK
+        return Page(("\n".join(found or ["ok"]) + "\n").encode(), status=status)
+
+    return answer
+
+
+class _Server:
+    """One thread does all the reading and writing, so a slow client holds nothing but its connection.
+
+    Each route is computed on a thread of its own, so that a probe never queues behind a scrape.
+    """
+
+    def __init__(self, listener: socket.socket, routes: Routes) -> None:
+        self._routes = routes
+        self._reading = Deadlines(MOST_WAITING)
+        self._queued = defaultdict[str, Deadlines](lambda: Deadlines(MOST_WAITING))
+        self._answering = defaultdict[str, Deadlines](lambda: Deadlines(MOST_ANSWERS))
+        self._threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "http-route"))
+        serving = accept(listener, self._serve)
+        threading.Thread(target=asyncio.run, args=(serving,), name="http", daemon=True).start()
+
+    async def _serve(self, connection: socket.socket) -> None:
+        loop, task, deadlines = asyncio.get_running_loop(), asyncio.current_task(), self._reading
+        assert task
+        try:
+            deadlines.set(connection, REQUEST_SECONDS, task.cancel)
+            head = b""
+            while not _END_OF_HEAD.search(head) and len(head) <= _LONGEST_HEAD:
+                if not (more := await loop.sock_recv(connection, _LONGEST_HEAD)):
+                    return
+                head += more
+            route, answer = self._route(head)
+            deadlines.clear(connection)
+            deadlines = self._queued[route]
+            deadlines.set(connection, _REPLY_SECONDS, task.cancel)
+            reply = await loop.run_in_executor(self._threads[route], _reply, head, answer)
+            deadlines.clear(connection)
+            deadlines = self._answering[route]
+            deadlines.set(connection, _REPLY_SECONDS, task.cancel)
+            await loop.sock_sendall(connection, reply)
+        except ConnectionError:
+            pass
+        except Exception:
+            log.exception("an HTTP request failed")
+        finally:
+            deadlines.clear(connection)
+            connection.close()
+
+    def _route(self, head: bytes) -> tuple[str, Callable[[], Page]]:
+        """The route is empty for a request that is refused."""
+        request = _REQUEST_LINE.match(head)
+        if len(head) > _LONGEST_HEAD:
+            status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+            text = f"A request may have {_LONGEST_HEAD} bytes."
+        elif not request:
+            status, text = HTTPStatus.BAD_REQUEST, "This is not an HTTP/1 request."
+        elif request[1] not in (b"GET", b"HEAD"):
+            status, text = HTTPStatus.NOT_IMPLEMENTED, "Use GET or HEAD."
+        elif answer := self._routes.get(route := request[2].decode("latin-1").partition("?")[0]):
+            return route, answer
+        else:
+            status, text = HTTPStatus.NOT_FOUND, f"Try {', '.join(self._routes)}"
+        return "", lambda: Page(f"{text}\n".encode(), status=status)
+
+
+def _reply(request: bytes, answer: Callable[[], Page]) -> bytes:
+    body, content_type, status = answer()
+    lines = [f"HTTP/1.0 {status:d} {HTTPStatus(status).phrase}", f"Content-Type: {content_type}"]
+    if len(body) > _WORTH_COMPRESSING and _ACCEPTS_GZIP.search(request):
+        body = gzip.compress(body, compresslevel=1)
+        lines.append("Content-Encoding: gzip")
+    lines.append(f"Content-Length: {len(body)}")
+    return "\r\n".join([*lines, "", ""]).encode() + (b"" if request.startswith(b"HEAD ") else body)
+
+
+def serve_port(address: Address, routes: Routes) -> Address:
+    """Returns the address in use, which tells the port when 0 was asked for."""
+    try:
+        listener = listen(address)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise NearfitError(
+            f"cannot listen on {address}: {error}. Choose another --metrics-address."
+        ) from None
+    _Server(listener, routes)
+    return Address(address.host, listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def _socket_path(file: Path) -> Iterator[str]:
+    """A path that fits a socket's address however long the directory's is."""
+    directory = os.open(file.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{file.name}"
+    finally:
+        os.close(directory)
+
+
+def serve_socket(file: Path, routes: Routes) -> None:
+    file.unlink(missing_ok=True)
+    with _socket_path(file) as path:
+        _Server(socket.create_server(path, family=socket.AF_UNIX), routes)
+
+
+def ask_socket(file: Path, route: str) -> bytes:
+    with socket.socket(socket.AF_UNIX) as connection, _socket_path(file) as path:
+        connection.settimeout(3)
+        connection.connect(path)
+        connection.sendall(f"GET {route} HTTP/1.0\r\n\r\n".encode())
+        try:
+            with http.client.HTTPResponse(connection) as response:
+                response.begin()
+                return response.read()
+        except http.client.HTTPException as error:
+            raise ConnectionError(f"the answer was cut short: {error!r}") from None

@@ -1,0 +1,59 @@
+"""What the scheduler writes to the API server. Each call blocks."""
+
+import contextlib
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from nearfit.kube import actions
+from nearfit.kube.client import ApiServer, Rejected
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.queue.effects import End
+
+
+def _path(pod: Pod) -> str:
+    return f"/api/v1/namespaces/{quote(pod.namespace, '')}/pods/{quote(pod.name, '')}"
+
+
+def bind(server: ApiServer, planned: Pod) -> None:
+    """The plan reaches the pod in the same write."""
+    notes = {
+        key: planned.annotations[key] for key in (names.PLAN, names.BOUND_WITH) if key in planned.annotations
+    }
+    binding = {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": {"name": planned.name, "uid": planned.uid, "annotations": notes},
+        "target": {"kind": "Node", "name": planned.node},
+    }
+    if not server.send("create pods/binding", f"{_path(planned)}/binding", binding):
+        raise Rejected("the pod has gone")
+
+
+def annotate(server: ApiServer, pod: Pod, annotations: Mapping[str, str | None], **more: object) -> None:
+    """With its UID, the write cannot reach a newer pod of the same name."""
+    server.send("patch pods", _path(pod), {"metadata": {"uid": pod.uid, "annotations": annotations}, **more})
+
+
+def wake(server: ApiServer, pod: Pod, now: float, notes: Mapping[str, str] | None = None) -> None:
+    """Any change to a pod makes kube-scheduler try it again. It must have no gate but ours."""
+    ungated = {"spec": {"schedulingGates": None}} if pod.gates else {}
+    usual = {names.WOKEN: f"{now:.3f}", names.TICKET: None, names.PROPOSAL: None}
+    annotate(server, pod, {**usual, **(notes or {})}, **ungated)
+
+
+def name_of(pod: Pod) -> actions.PodName:
+    return actions.PodName(pod.namespace, pod.name, pod.uid)
+
+
+def end(server: ApiServer, order: End) -> None:
+    for pod in order.marks:
+        annotate(server, pod, {names.ENDING: pod.uid})
+    last = {pod.uid for pod in order.marks}
+    for victim in sorted(order.victims, key=lambda pod: pod.uid in last):
+        if actions.evict(server, name_of(victim)):
+            with contextlib.suppress(NearfitError):
+                actions.post_event(
+                    server, victim.node, name_of(victim), actions.Event(order.reason, order.message)
+                )

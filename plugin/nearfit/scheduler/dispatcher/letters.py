@@ -1,0 +1,49 @@
+"""What the dispatcher and a planner write to each other, on a unit's first pod. Nonsense is ignored."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from nearfit.model import names
+from nearfit.model.plan import read_plan, write_plan
+from nearfit.model.units import PodUid
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.queue.effects import Assign
+from nearfit.scheduler.queue.placing import Proposal, Spot
+
+
+class Ticket(msgspec.Struct):
+    id: str
+    planner: str
+    pods: list[PodUid]
+
+
+class _Answer(msgspec.Struct):
+    id: str
+    spots: dict[PodUid, tuple[str, str]]
+    """By UID, the node and the plan. Empty if there is no room."""
+
+
+def write_ticket(order: Assign) -> dict[str, str | None]:
+    ticket = Ticket(order.ticket, order.planner, [pod.uid for pod in order.pods])
+    return {names.TICKET: msgspec.json.encode(ticket).decode(), names.PROPOSAL: None}
+
+
+def read_ticket(pod: Pod) -> Ticket | None:
+    try:
+        return msgspec.json.decode(pod.annotations[names.TICKET], type=Ticket)
+    except (KeyError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def write_answer(ticket: str, spots: Iterable[Spot]) -> dict[str, str]:
+    places = {pod.uid: (node, write_plan(grant) if grant else "") for pod, node, grant in spots}
+    return {names.PROPOSAL: msgspec.json.encode(_Answer(ticket, places)).decode()}
+
+
+def read_answer(pod: Pod) -> tuple[str, Proposal] | None:
+    try:
+        found = msgspec.json.decode(pod.annotations[names.PROPOSAL], type=_Answer)
+    except (KeyError, msgspec.DecodeError, RecursionError):
+        return None
+    return found.id, {uid: (node, read_plan(plan)) for uid, (node, plan) in found.spots.items()}

@@ -1,0 +1,87 @@
+"""A planner: it answers the dispatcher's tickets from its own copy of the cluster, and decides nothing."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import PodUid
+from nearfit.scheduler import api_writes as writes
+from nearfit.scheduler.dispatcher.leases import Leases
+from nearfit.scheduler.dispatcher.letters import Ticket, read_answer, read_ticket, write_answer
+from nearfit.scheduler.framework.cluster import RESERVED_SECONDS, Cluster
+from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.framework.table import Mask
+from nearfit.scheduler.queue.dispatching import LARGEST_SENT
+from nearfit.scheduler.queue.placing import NoRoom, Proposal, Spot, check, plan
+from nearfit.scheduler.queue.planners import owner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Planner:
+    cluster: Cluster
+    profile: Profile
+    leases: Leases
+    partitions: bool
+    trouble: Callable[[], str]
+    _inbox: asyncio.Queue[PodUid] = field(default_factory=asyncio.Queue)
+    _owners: tuple[list[str], dict[str, bool]] = field(default_factory=lambda: ([], {}))
+
+    async def run(self) -> None:
+        self.cluster.on_pod = self._note
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.leases.run(as_planner=True))
+            while True:
+                pod = self.cluster.pods.get(await self._inbox.get())
+                ticket = pod and read_ticket(pod)
+                if pod and ticket and ticket.planner == self.leases.identity and not self.trouble():
+                    tasks.create_task(self._send(pod, write_answer(ticket.id, self._plan(ticket))))
+                await asyncio.sleep(0)
+
+    def _note(self, before: Pod | None, after: Pod | None) -> None:
+        old, new = (
+            pod.annotations.get(names.TICKET) if pod and not pod.node else None for pod in (before, after)
+        )
+        if after and new and new != old:
+            self._inbox.put_nowait(after.uid)
+        elif after and not after.node and not new and (decided := read_answer(after)):
+            self._adopt(after, decided[1])
+
+    def _adopt(self, pod: Pod, decided: Proposal) -> None:
+        """The leader's reservation takes the place of ours."""
+        self.cluster.release(pod.uid)
+        if spots := check(self.profile, self.cluster, [pod], decided, {}):
+            self.cluster.reserve(*spots[0], self.leases.clock() + RESERVED_SECONDS)
+
+    def _plan(self, ticket: Ticket) -> list[Spot]:
+        cluster = self.cluster
+        pods = [cluster.pods[uid] for uid in dict.fromkeys(ticket.pods) if uid in cluster.pods]
+        if not 0 < len(pods) == len(ticket.pods) <= LARGEST_SENT or any(pod.node for pod in pods):
+            return []
+        for pod in pods:
+            cluster.release(pod.uid)
+        for among in (self._own_nodes(), None) if self.partitions else (None,):
+            if not isinstance(spots := plan(self.profile, cluster, pods, {}, among), NoRoom):
+                # Or its next plan would take the same room.
+                for pod, node, grant in spots:
+                    cluster.reserve(pod, node, grant, self.leases.clock() + RESERVED_SECONDS)
+                return spots
+        return []
+
+    def _own_nodes(self) -> Mask:
+        me, table = self.leases.identity, self.cluster.table
+        live = sorted({me, *self.leases.planners.live(self.leases.clock())})
+        if self._owners[0] != live or self._owners[1].keys() != table.columns.keys():
+            self._owners = live, {node: owner(node, live) == me for node in table.columns}
+        return table.mask([table.columns[node] for node, is_own in self._owners[1].items() if is_own])
+
+    async def _send(self, pod: Pod, answer: dict[str, str]) -> None:
+        try:
+            await asyncio.to_thread(writes.annotate, self.leases.server, pod, answer)
+        except NearfitError as error:
+            log.warning("could not answer for %s: %s", pod.key, error)

@@ -1,0 +1,222 @@
+"""The dispatcher at work: it runs while this process leads, and its effects are written to the API server."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from nearfit.kube import actions
+from nearfit.kube.client import Rejected
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.model.units import PodUid
+from nearfit.scheduler import api_writes as writes
+from nearfit.scheduler.dispatcher import groups, letters
+from nearfit.scheduler.dispatcher.leases import Leases
+from nearfit.scheduler.framework.cluster import Cluster
+from nearfit.scheduler.framework.pods import GangName, Pod
+from nearfit.scheduler.queue.barrier import Verdict
+from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.effects import (
+    Assign,
+    Bind,
+    Effect,
+    End,
+    Refuse,
+    Release,
+    SetStatus,
+    Tell,
+    Unmark,
+)
+from nearfit.scheduler.queue.placing import Spot
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.25
+_RETRY_PAUSES = (0.5, 2, 0)
+_MOST_NEWS = 5000
+
+
+@dataclass
+class Service:
+    cluster: Cluster
+    leases: Leases
+    make: Callable[[], Dispatcher]
+    trouble: Callable[[], str]
+    dispatcher: Dispatcher | None = None
+    _wake: asyncio.Event = field(default_factory=asyncio.Event)
+    _held: dict[PodUid, asyncio.Future[str]] = field(default_factory=dict)
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    # One thread, so that a later status cannot be overtaken, and no binding waits behind an event.
+    _reporter: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    _failure: str = ""
+
+    async def run(self) -> None:
+        self.cluster.on_pod = self._note
+        await asyncio.gather(self.leases.run(as_planner=False), self._keep_stepping())
+
+    async def _keep_stepping(self) -> None:
+        while True:
+            self._wake.clear()
+            if self.dispatcher and not self.leases.leads:
+                self.dispatcher.resign()
+                self._act()
+                self.dispatcher = None
+                log.info("another process now leads")
+            if self.leases.leads and not self.trouble() and self._current().step(self.leases.clock()):
+                self._wake.set()
+            self._act()
+            timer = asyncio.get_running_loop().call_later(_TICK, self._wake.set)
+            # Changes that come together share a step.
+            await asyncio.sleep(0.005)
+            await self._wake.wait()
+            timer.cancel()
+
+    def _current(self) -> Dispatcher:
+        if self.dispatcher is None:
+            self.dispatcher = self.make()
+            # A gang that was cut short gets its room back before any other pod is placed.
+            self.dispatcher.step(self.leases.clock(), most=0)
+            log.info("this process now leads")
+        self.dispatcher.catch_up(self.leases.clock())
+        return self.dispatcher
+
+    def _note(self, before: Pod | None, after: Pod | None) -> None:
+        if self.dispatcher:
+            self.dispatcher.note(before, after)
+            if after and (answer := letters.read_answer(after)):
+                self.dispatcher.dispatching.answer(*answer)
+            if self.dispatcher.board.dirty:
+                self._wake.set()
+
+    def note_group(self, gang: GangName) -> None:
+        if self.dispatcher:
+            self.dispatcher.board.dirty[gang] = None
+            self._wake.set()
+
+    def _called(self) -> Dispatcher:
+        self.leases.take_the_lead()
+        dispatcher = self._current()
+        if dispatcher.board.units:
+            self._wake.set()
+        return dispatcher
+
+    def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None:
+        return self._called().barrier.filter(pod, offered)
+
+    def holds_back(self, pod: Pod) -> bool:
+        return self._called().barrier.holds_back(pod)
+
+    async def bind(self, pod: Pod, node: str) -> None:
+        dispatcher = self._called()
+        self._act()
+        dispatcher.barrier.arrive(pod, node)
+        self._answer([pod.uid], "a later call took its place")
+        held = self._held[pod.uid] = asyncio.get_running_loop().create_future()
+        self._act()
+        if error := await held:
+            raise NearfitError(error)
+
+    def _answer(self, uids: Collection[PodUid], error: str) -> None:
+        for uid in uids:
+            if (held := self._held.pop(uid, None)) and not held.done():
+                held.set_result(error)
+
+    def _act(self) -> None:
+        for effect in self.dispatcher.take_effects() if self.dispatcher else ():
+            if work := self._work(effect):
+                self._tasks.add(task := asyncio.create_task(work))
+                task.add_done_callback(self._tasks.discard)
+
+    def _work(self, effect: Effect) -> Coroutine[Any, Any, None] | None:
+        server = self.leases.server
+        match effect:
+            case Refuse(uids, reason):
+                self._answer(uids, reason)
+            case Release(pod):
+                notes = self._for_planners(pod)
+                return self._write(lambda: writes.wake(server, pod, self.leases.clock(), notes))
+            case Assign():
+                return self._write(
+                    lambda: writes.annotate(server, effect.pods[0], letters.write_ticket(effect))
+                )
+            case End():
+                log.info(
+                    "evicting %s: %s",
+                    ", ".join(pod.key for pod in effect.victims),
+                    effect.message,
+                    extra={"event": effect.reason},
+                )
+                return self._write(lambda: writes.end(server, effect))
+            case Unmark(pod):
+                return self._write(lambda: writes.annotate(server, pod, {names.ENDING: None}))
+            case Bind():
+                return self._bind(effect)
+            case Tell() | SetStatus() if len(self._tasks) < _MOST_NEWS:
+                return self._report(effect)
+            case SetStatus(gang) if self.dispatcher:
+                self.dispatcher.teller.retry(gang)
+        return None
+
+    def _for_planners(self, pod: Pod) -> dict[str, str]:
+        """Where it was reserved. Or one stale plan would make a planner's next one stale too."""
+        promise = self.cluster.reservations.get(pod.uid) if self.leases.known_planners else None
+        return letters.write_answer("", [Spot(pod, promise.pod.node, promise.grant)]) if promise else {}
+
+    async def _write(self, write: Callable[[], object]) -> None:
+        """If it keeps failing, the unit's own deadline brings it round again."""
+        for pause in _RETRY_PAUSES:
+            try:
+                await asyncio.to_thread(write)
+            except NearfitError as error:
+                self._complain(error)
+                if not isinstance(error, Rejected):
+                    await asyncio.sleep(pause)
+                    continue
+            return
+
+    async def _bind(self, order: Bind) -> None:
+        dispatcher, written, error = self.dispatcher, list[PodUid](), ""
+
+        async def bind(pod: Pod) -> None:
+            nonlocal error
+            try:
+                await asyncio.to_thread(writes.bind, self.leases.server, pod)
+                written.append(pod.uid)
+            except NearfitError as failure:
+                error = f"{pod.name}: {failure}"
+
+        for some in (order.others, order.witnesses):
+            await asyncio.gather(*map(bind, () if error else some))
+        if dispatcher:
+            dispatcher.barrier.bound(order.gang, written, error)
+        self._answer(written, "")
+        self._answer([pod.uid for pod in (*order.others, *order.witnesses)], error)
+        self._wake.set()
+
+    async def _report(self, news: Tell | SetStatus) -> None:
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._reporter, self._post, news)
+        except NearfitError as error:
+            self._complain(error)
+            if isinstance(news, SetStatus) and self.dispatcher and not isinstance(error, Rejected):
+                self.dispatcher.teller.retry(news.gang)
+
+    def _post(self, news: Tell | SetStatus) -> None:
+        if isinstance(news, SetStatus):
+            groups.write_status(self.leases.server, news)
+            return
+        about = list(map(writes.name_of, news.pods if news.reason != "GangScheduled" else ()))
+        if news.gang and news.group_uid:
+            about.insert(0, actions.PodName(*news.gang, news.group_uid, "PodGroup", groups.API_VERSION))
+        for thing in about:
+            actions.post_event(
+                self.leases.server, "", thing, actions.Event(news.reason, news.message, news.warning)
+            )
+
+    def _complain(self, error: NearfitError) -> None:
+        if str(error) != self._failure:
+            log.warning("the dispatcher could not write: %s", error)
+        self._failure = str(error)

@@ -1,0 +1,83 @@
+"""The fewest pods whose going makes up what a placement lacks."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from nearfit.model.state import PodGrant
+from nearfit.model.units import WHOLE_PERCENT
+from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.framework.victims import harm
+
+Amounts = Mapping[Hashable, int]
+
+_MOST_STEPS = 2000
+
+
+def holdings(view: View, pod: Pod, grant: PodGrant | None = None) -> Counter[Hashable]:
+    """What it has on the node, or would have with this grant."""
+    held: Counter[Hashable] = Counter(
+        {"cpu": pod.cpu, "memory": pod.memory, "pods": 1, "whole": pod.whole_gpus}
+    )
+    held.update({("other", name): size for name, size in pod.others})
+    pin = grant.numa if grant else view.books.numa_pins.get(pod.uid, {})
+    for node, size in pin.items():
+        held["numa", node] = size
+    grant = grant or view.books.pods.get(pod.uid)
+    for uuid, load in grant.loads.items() if grant else ():
+        held["gib", uuid], held["percent", uuid] = load.memory, load.percent
+        held["tenant", uuid], held["exclusive", uuid] = 1, load.exclusive
+    return held
+
+
+def lacking(view: View, pod: Pod, grant: PodGrant | None) -> Amounts:
+    books, need = view.books, holdings(view, pod, grant)
+    free = dict[Hashable, int](view.free._asdict().items())
+    free |= {
+        ("numa", id_): books.machine.node[id_].allocatable - books.numa_assigned[id_]
+        for id_ in books.numa_free
+    }
+    free |= {("other", name): size for name, size in view.others_free.items()}
+    short = {key: need[key] - size for key, size in free.items() if need[key] > max(0, size)}
+    for uuid, wanted in grant.loads.items() if grant else ():
+        load = books.load(uuid)
+        short["gib", uuid] = load.memory + wanted.memory - books.machine.gpu[uuid].allocatable
+        short["percent", uuid] = load.percent + wanted.percent - WHOLE_PERCENT
+        short["exclusive", uuid] = load.exclusive
+        short["tenant", uuid] = wanted.exclusive * sum(uuid in other.loads for other in books.pods.values())
+    return {key: size for key, size in short.items() if size > 0}
+
+
+def fewest(
+    short: Amounts, pods: Sequence[tuple[Pod, Amounts]], toll: Callable[[list[Pod]], list[Pod] | None]
+) -> list[Pod] | None:
+    """With all that `toll` adds. Among equally few, the least harm. Out of steps, the best so far."""
+    keys = list(short)
+    rows = [(pod, tuple(min(held.get(key, 0), short[key]) for key in keys)) for pod, held in pods]
+    rows = sorted(
+        (row for row in rows if any(row[1])),
+        key=lambda row: (-sum(g / short[k] for g, k in zip(row[1], keys, strict=True)), harm([row[0]])),
+    )
+    # From each place on: the most that one pod gives of each thing, and what they all give.
+    most, rest = [(0,) * len(keys)], [(0,) * len(keys)]
+    for _, gives in reversed(rows):
+        most.insert(0, tuple(map(max, most[0], gives)))
+        rest.insert(0, tuple(map(int.__add__, rest[0], gives)))
+    best: list[Pod] | None = None
+    stack, steps = [(0, list[Pod](), list[Pod](), tuple(short.values()))], 0
+    while stack and (steps := steps + 1) <= _MOST_STEPS:
+        at, chosen, lost, left = stack.pop()
+        if max(left, default=0) <= 0:
+            best = lost if best is None or (len(lost), harm(lost)) < (len(best), harm(best)) else best
+        elif all(need <= there for need, there in zip(left, rest[at], strict=True)):
+            least = len(chosen) + max(
+                -(-need // one) for need, one in zip(left, most[at], strict=True) if need > 0
+            )
+            if best is None or least <= len(best):
+                pod, gives = rows[at]
+                stack.append((at + 1, chosen, lost, left))
+                if any(need > 0 and g for need, g in zip(left, gives, strict=True)) and (
+                    more := toll([*chosen, pod])
+                ):
+                    stack.append((at + 1, [*chosen, pod], more, tuple(map(int.__sub__, left, gives))))
+    return best

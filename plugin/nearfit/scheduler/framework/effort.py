@@ -1,0 +1,65 @@
+"""A bound on the time that one pod may take from all the others.
+
+The arrays pass a pod with many containers on nodes where only a search can say no. Those answers are
+remembered, so each try gets further than the one before.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from nearfit.model.errors import NearfitError
+from nearfit.model.request import Demand
+from nearfit.model.state import Books, PodGrant
+from nearfit.placement.fit import Refusal
+from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.pods import Pod
+
+BUDGET_SECONDS = 0.5
+
+
+class OutOfTime(NearfitError):
+    def __init__(self) -> None:
+        super().__init__("its containers are slow to arrange, and not every node has been tried yet")
+
+
+@dataclass(slots=True)
+class Progress:
+    """For the pods of one shape."""
+
+    refusals: dict[str, tuple[Books, Refusal]] = field(default_factory=dict)
+    searched: int = 0
+    """How many nodes had no victims, in searches that ran out of time."""
+
+
+@dataclass(slots=True)
+class Effort:
+    clock: Callable[[], float]
+    progress: Progress
+    _wasted: float = 0
+    _search_ends: float = float("inf")
+
+    def fit(self, view: View, pod: Pod, demand: Demand | None) -> PodGrant | Refusal | None:
+        known = self.progress.refusals.get(view.node.name)
+        if known and known[0] is view.books:
+            return known[1]
+        if self._wasted > BUDGET_SECONDS:
+            raise OutOfTime
+        began, outcome = self.clock(), view.fit(pod, demand)
+        if isinstance(outcome, Refusal):
+            self.progress.refusals[view.node.name] = view.books, outcome
+            self._wasted += self.clock() - began
+        return outcome
+
+    @property
+    def is_late(self) -> bool:
+        return self.clock() > self._search_ends
+
+    def in_turn(self, columns: Sequence[int]) -> Iterator[int]:
+        """The nodes to search for victims, for as long as there is time."""
+        self._search_ends = self.clock() + BUDGET_SECONDS
+        start, self.progress.searched = self.progress.searched % max(1, len(columns)), 0
+        for count, column in enumerate([*columns[start:], *columns[:start]]):
+            if count and self.is_late:
+                self.progress.searched = start + count
+                return
+            yield column

@@ -1,0 +1,224 @@
+"""Running the plugins for one pod: PreFilter, Filter, PreScore and Score, then the node's own rule."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearfit.model import names
+from nearfit.model.errors import NearfitError
+from nearfit.model.plan import Plan
+from nearfit.model.policies import DEFAULT_POLICY, POLICIES
+from nearfit.model.request import BadDemand, Demand, GpuPolicy
+from nearfit.model.state import PodGrant
+from nearfit.placement.fit import Refusal
+from nearfit.scheduler.framework import plugins
+from nearfit.scheduler.framework.constraints import parse_constraints
+from nearfit.scheduler.framework.effort import Effort, OutOfTime
+from nearfit.scheduler.framework.mix import Mix
+from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.plugin import BEST_SCORE, Cycle, Filter, Plugin, Scorer
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.framework.status import Code, Status, merge, unresolvable, unschedulable
+from nearfit.scheduler.framework.table import Mask, Numbers, Table
+
+_VERY_MANY = 100_000
+
+
+class PluginError(NearfitError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    filters: tuple[str, ...] = plugins.BASE_FILTERS
+    """In order. A pod's own follow."""
+    scorers: Mapping[str, int] = field(default_factory=lambda: POLICIES[DEFAULT_POLICY])
+    clock: Callable[[], float] = float
+    record: Callable[[str, str, float], object] = lambda step, plugin, seconds: None
+    """It must not block."""
+
+
+class Choice(NamedTuple):
+    column: int
+    grant: PodGrant | None
+
+
+class Attempt:
+    """`status` says whether the pod can be tried at all."""
+
+    def __init__(
+        self, profile: Profile, pod: Pod, table: Table, mix: Mix, skip: Collection[str] = ()
+    ) -> None:
+        self._profile = profile
+        self.cycle = Cycle(pod, None, table, mix)
+        self.effort = Effort(profile.clock, table.progress(pod.shape))
+        self.filters: list[Filter] = []
+        self._scorers: dict[Scorer, int] = {}
+        self._scored: list[Scorer] = []
+        self.rejected: list[tuple[Filter, Mask]] = []
+        self.refused: dict[int, Status] = {}
+        """The nodes that passed the filters, and not the last word."""
+        try:
+            self.status = self._prepare(skip)
+        except BadDemand as error:
+            self.status = unresolvable(str(error))
+
+    def _prepare(self, skip: Collection[str]) -> Status:
+        cycle, profile = self.cycle, self._profile
+        annotations = cycle.pod.annotations
+        if demand := cycle.pod.demand():
+            # Only we make plans. One that came with the pod is a copy of another's.
+            cycle.demand = replace(demand, wishes=replace(demand.wishes, plan=None))
+        hard = parse_constraints(annotations, names.HARD_CONSTRAINTS, plugins.HARD)
+        soft = parse_constraints(annotations, names.SOFT_CONSTRAINTS, plugins.SOFT)
+        spreads = demand is not None and demand.wishes.gpu_policy is GpuPolicy.SPREAD
+        weights = {**(POLICIES["spread"] if spreads else profile.scorers), **soft}
+        self._scorers = {plugins.SCORERS[name]: weight for name, weight in weights.items()}
+        for name in dict.fromkeys([*profile.filters, *hard]):
+            if name not in skip:
+                status = self._run(plugins.FILTERS[name], "pre_filter", cycle)
+                if status.failed:
+                    return status
+                self.filters += [plugins.FILTERS[name]] if status.code is not Code.SKIP else []
+        return Status()
+
+    def _run(self, plugin: Plugin, step: str, *args: object) -> Any:
+        began = self._profile.clock()
+        result = getattr(plugin, step)(*args)
+        self._profile.record(step, plugin.name, self._profile.clock() - began)
+        if isinstance(result, Status) and (
+            result.code is Code.ERROR or (result.failed and step == "pre_score")
+        ):
+            raise PluginError(f"the plugin {plugin.name} failed in {step}: {result.message}")
+        return result
+
+    @property
+    def is_exact(self) -> bool:
+        return all(plugin.is_exact(self.cycle) for plugin in self.filters)
+
+    def filter(self, candidates: Mask) -> Mask:
+        """A node is turned down by the first plugin that objects."""
+        feasible, self.rejected = candidates & self.cycle.table.alive, []
+        for plugin in self.filters:
+            passed = self._run(plugin, "filter", self.cycle)
+            self.rejected.append((plugin, feasible & ~passed))
+            feasible = feasible & passed
+        return feasible
+
+    def anew(self, pod: Pod) -> "Attempt":
+        """For a pod of the same gang, on the table as it is now."""
+        return Attempt(self._profile, pod, self.cycle.table, self.cycle.mix)
+
+    def copy(self) -> "Attempt":
+        """What it is told to assume does not reach this one."""
+        other = copy.copy(self)
+        other.cycle = replace(self.cycle, state=dict(self.cycle.state))
+        return other
+
+    def assume(self, placed: Collection[tuple[Pod, View]], feasible: Mask) -> Mask:
+        """What is still feasible by the rules across nodes, with these pods where they are meant to go."""
+        for plugin in self.filters:
+            if plugin.is_cross_node:
+                for pod, view in placed:
+                    plugin.add_pod(self.cycle, pod, view)
+                feasible = feasible & plugin.filter(self.cycle)
+        return feasible
+
+    def holds(self, among: Mask, *, empty: bool = False) -> Numbers:
+        """At most how many such pods each node takes."""
+        bounds = (plugin.holds(self.cycle, empty=empty) for plugin in self.filters)
+        return np.minimum.reduce(
+            [among * _VERY_MANY, *(bound for bound in bounds if bound is not None)]
+        ).clip(0)
+
+    def if_empty(self) -> Mask:
+        return np.logical_and.reduce(
+            [self.cycle.table.alive, *(plugin.if_empty(self.cycle) for plugin in self.filters)]
+        )
+
+    def score(self, feasible: Mask) -> tuple[Numbers, Numbers]:
+        """The feasible columns in order, and their weighted means from 0 to 100."""
+        columns, self._scored = np.flatnonzero(feasible), []
+        total, weights = np.zeros(len(columns)), 0
+        for plugin, weight in (
+            sorted(self._scorers.items(), key=lambda item: -item[1]) if len(columns) else ()
+        ):
+            if self._run(plugin, "pre_score", self.cycle, feasible).code is not Code.SKIP:
+                scores = plugin.normalize(self._run(plugin, "score", self.cycle, feasible)[columns])
+                if not 0 <= scores.min() <= scores.max() <= BEST_SCORE:
+                    raise PluginError(f"the plugin {plugin.name} gave a score outside 0 to {BEST_SCORE}")
+                total, weights = total + weight * scores.astype(float), weights + weight
+                self._scored.append(plugin)
+        return columns, total / max(1, weights)
+
+    def choices(self, feasible: Mask) -> Iterator[Choice]:
+        """The nodes that really fit, best first. Ties go to the earliest, which keeps later ones empty."""
+        columns, scores = self.score(feasible)
+        if len(columns):
+            first = int(columns[scores.argmax()])
+            yield from self._settled(first)
+            for column in columns[np.argsort(-scores, kind="stable")][1:].tolist():
+                yield from self._settled(column)
+
+    def choice(self, feasible: Mask) -> Choice | None:
+        """The best, if one is found in time."""
+        try:
+            return next(self.choices(feasible), None)
+        except OutOfTime:
+            return None
+
+    def _settled(self, column: int) -> Iterator[Choice]:
+        outcome = self.settle(self.cycle.table.view(column), self._with_plan(column))
+        if isinstance(outcome, Status):
+            self.refused[column] = outcome
+        else:
+            yield Choice(column, outcome)
+
+    def _with_plan(self, column: int) -> Demand | None:
+        """A node's score may hold only for one of its GPUs."""
+        demand = self.cycle.demand
+        if demand is None or len(demand.slices) != 1 or demand.slices[0].gpus != 1:
+            return demand
+        ask = demand.slices[0]
+        for plugin in self._scored:
+            if (costs := plugin.gpu_costs(self.cycle, ask, column)) is not None:
+                row = int(np.where(self.cycle.room[ask][:, column], costs, np.inf).argmin())
+                gpu = self.cycle.table.view(column).books.machine.gpus[row]
+                return replace(demand, wishes=replace(demand.wishes, plan=Plan({ask.container: (gpu.uuid,)})))
+        return demand
+
+    def settle(
+        self, view: View, demand: Demand | None, cycle: Cycle | None = None, pod: Pod | None = None
+    ) -> PodGrant | Status | None:
+        table = self.cycle.table
+        is_listed = view is table.view(table.columns[view.node.name])
+        outcome = (self.effort.fit if is_listed else View.fit)(view, pod or self.cycle.pod, demand)
+        if isinstance(outcome, Refusal):
+            return plugins.refusal_status(outcome)
+        status = merge(plugin.check(cycle or self.cycle, view, outcome) for plugin in self.filters)
+        return status if status.failed else outcome
+
+    def what_if(self, view: View, gone: Collection[Pod], demand: Demand | None) -> PodGrant | Status | None:
+        """The pod on this node without those. `view` may hold pods that the table does not."""
+        after = view.minus({pod.uid for pod in gone}).with_waiters()
+        cycle, listed = (
+            self.cycle.on(Table([after])),
+            self.cycle.table.view(self.cycle.table.columns[view.node.name]),
+        )
+        for plugin in self.filters:
+            for uid in listed.pods.keys() - after.pods.keys():
+                plugin.remove_pod(cycle, listed.pods[uid], view)
+            for uid in after.pods.keys() - listed.pods.keys():
+                plugin.add_pod(cycle, after.pods[uid], view)
+        for plugin in self.filters:
+            if not plugin.filter(cycle)[0]:
+                return unschedulable(plugin.name)
+        return self.settle(after, demand, cycle)
+
+    def why(self, column: int) -> Status:
+        """For a node that is not among the choices."""
+        plugin = next((plugin for plugin, rejected in self.rejected if rejected[column]), None)
+        return plugin.explain(self.cycle, self.cycle.table.view(column)) if plugin else self.refused[column]

@@ -1,0 +1,111 @@
+"""PodGroups, and the pods that name them."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nearfit.model.units import PodUid
+from nearfit.scheduler.framework.pods import GangName, Pod
+
+
+class Group(NamedTuple):
+    uid: str
+    least: int
+    """Its minMember."""
+    timeout: float | None = None
+    trouble: str = ""
+    """Why it cannot be used."""
+    said: str = ""
+    """The message in its status."""
+
+
+@dataclass(slots=True)
+class Members:
+    pods: dict[PodUid, Pod] = field(default_factory=dict)
+    """Those that have not finished and are not ending."""
+    bound: int = 0
+    owners: Counter[str] = field(default_factory=Counter)
+    succeeded: dict[PodUid, str] = field(default_factory=dict)
+    """With their controllers."""
+    succeeded_by: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def done(self) -> int:
+        """Pods that succeeded in an earlier job of the same name do not count."""
+        return sum(count for owner, count in self.succeeded_by.items() if owner and self.owners[owner])
+
+
+_NOBODY = Members()
+
+
+class Gangs:
+    def __init__(self) -> None:
+        self.groups: dict[GangName, Group] = {}
+        self.members: dict[GangName, Members] = {}
+
+    def __getitem__(self, gang: GangName) -> Members:
+        return self.members.get(gang, _NOBODY)
+
+    def of(self, gang: GangName) -> Collection[Pod]:
+        return self[gang].pods.values()
+
+    def change(self, before: Pod | None, after: Pod | None) -> None:
+        for pod, sign in ((before, -1), (after, 1)):
+            if pod and (gang := pod.gang) and not pod.terminating:
+                members = self.members.setdefault(gang, Members())
+                members.bound += sign * bool(pod.node)
+                _add(members.owners, pod.owner, sign)
+                members.pods[pod.uid] = pod
+                if sign < 0:
+                    del members.pods[pod.uid]
+                self._tidy(gang)
+
+    def set_succeeded(self, gang: GangName, uid: PodUid, owner: str | None) -> None:
+        """None if the pod has been deleted."""
+        members = self.members.setdefault(gang, Members())
+        if uid in members.succeeded:
+            _add(members.succeeded_by, members.succeeded.pop(uid), -1)
+        if owner is not None:
+            members.succeeded[uid] = owner
+            _add(members.succeeded_by, owner, 1)
+        self._tidy(gang)
+
+    def _tidy(self, gang: GangName) -> None:
+        if not (self.members[gang].pods or self.members[gang].succeeded):
+            del self.members[gang]
+
+    def lacking(self, gang: GangName, also: Iterable[PodUid] = ()) -> int | None:
+        """How many more must be bound for it to be whole. None without a usable PodGroup."""
+        if (group := self.groups.get(gang)) is None or group.trouble:
+            return None
+        members = self[gang]
+        unseen = sum(uid in members.pods and not members.pods[uid].node for uid in also)
+        return max(0, group.least - members.done - members.bound - unseen)
+
+    def holds_back(self, pod: Pod) -> bool:
+        return pod.gang is not None and self.lacking(pod.gang) != 0
+
+    def is_half_alive(self, pod: Pod) -> bool:
+        return pod.gang is not None and self[pod.gang].bound > 0 and self.holds_back(pod)
+
+    def falling_with(self, victims: Iterable[Pod], reserved: Container[PodUid] = ()) -> list[Pod]:
+        """The other members of each gang that their going would leave below its minimum."""
+        gone, found = {pod.uid: pod.gang for pod in victims}, []
+        for gang in filter(None, dict.fromkeys(gone.values())):
+            left = [pod for pod in self.of(gang) if (pod.node or pod.uid in reserved) and pod.uid not in gone]
+            standing = sum(bool(pod.node) for pod in left) + self[gang].done
+            if gang not in self.groups or standing < self.groups[gang].least:
+                found += left
+        return found
+
+    def marks(self, victims: Collection[Pod]) -> list[Pod]:
+        """One from each gang of which they are all the members that run."""
+        uids, last = {pod.uid for pod in victims}, {pod.gang: pod for pod in victims if pod.gang}
+        return [pod for gang, pod in last.items() if all(p.uid in uids for p in self.of(gang) if p.node)]
+
+
+def _add(counts: Counter[str], key: str, amount: int) -> None:
+    counts[key] += amount
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,114 @@
+"""A pod, as much of it as scheduling needs."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from nearfit.model import names
+from nearfit.model.concurrency import Phases
+from nearfit.model.plan import write_plan
+from nearfit.model.request import Ask, Demand, Wishes
+from nearfit.model.state import PodGrant
+from nearfit.model.units import PodUid
+from nearfit.scheduler.framework.affinity import Affinity, Expression
+
+
+class GangName(NamedTuple):
+    namespace: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    uid: PodUid
+    namespace: str = ""
+    name: str = ""
+    node: str = ""
+    """Empty until it is bound."""
+    cpu: int = 0
+    """In thousandths."""
+    memory: int = 0
+    limits: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """Of our resources and whole GPUs, by container."""
+    phases: Phases = ()
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    """Ours alone."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    owner: str = ""
+    priority: int = 0
+    created: float = 0
+    started: float | None = None
+    terminating: bool = False
+    may_preempt: bool = True
+    stays: bool = False
+    """Evicting it frees nothing: it is a static pod, or a DaemonSet would put it back."""
+    has_preferences: bool = False
+    """Soft ones, which only kube-scheduler can weigh."""
+    has_other_needs: bool = False
+    """Such as a host port, for which kube-scheduler may need victims that we would not."""
+    is_plain: bool = True
+    """Our plugins know all that it needs of a node: it has none of those, no claim and no pod affinity."""
+    companions: tuple[tuple[Expression, ...], ...] = ()
+    """The selectors of the pods that it must be near."""
+    others: tuple[tuple[str, int], ...] = ()
+    """Its requests for further resources."""
+    affinity: Affinity = Affinity()  # noqa: RUF009
+    scheduler: str = ""
+    gates: tuple[str, ...] = ()
+    turned_down: bool = False
+    running: bool = False
+    models: frozenset[str] = frozenset()
+    """In a trace, the GPUs that it can use."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def gang(self) -> GangName | None:
+        return GangName(self.namespace, name) if (name := self.labels.get(names.POD_GROUP)) else None
+
+    @property
+    def needs_books(self) -> bool:
+        return any(name != names.WHOLE_GPU for limits in self.limits.values() for name in limits)
+
+    @property
+    def whole_gpus(self) -> int:
+        return self.total(names.WHOLE_GPU)
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for pods that fit the same places."""
+        limits = tuple((name, tuple(some.items())) for name, some in self.limits.items())
+        wishes = tuple(item for item in self.annotations.items() if item[0] not in names.WRITTEN_BY_US)
+        owner = self.owner if names.HARD_CONSTRAINTS in self.annotations else ""
+        return (
+            self.cpu,
+            self.memory,
+            self.others,
+            limits,
+            self.phases,
+            wishes,
+            owner,
+            self.affinity,
+            self.priority,
+            self.may_preempt,
+        )
+
+    def total(self, resource: str) -> int:
+        """Of the containers that run together."""
+        if not (each := {name: some[resource] for name, some in self.limits.items() if resource in some}):
+            return 0
+        return max(sum(each.get(name, 0) for name in phase) for phase in self.phases or (each,))
+
+    def demand(self) -> Demand | None:
+        """None if it asks for nothing of ours. It is not kept, since most pods never need it."""
+        if not self.needs_books:
+            return None
+        asks = (Ask.from_limits(name, limits) for name, limits in self.limits.items())
+        wanted = tuple(ask for ask in asks if ask.gpus or ask.host_memory)
+        return Demand(self.uid, wanted, self.phases, Wishes.from_annotations(self.annotations))
+
+    def planned(self, node: str, grant: PodGrant | None) -> "Pod":
+        plan = {names.PLAN: write_plan(grant)} if grant else {}
+        return replace(self, node=node, annotations={**self.annotations, **plan})

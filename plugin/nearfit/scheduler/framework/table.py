@@ -1,0 +1,207 @@
+"""Every node's room as arrays, so that a plugin looks at all of them in one step. A node is a column."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearfit.model.machine import Pool
+from nearfit.model.units import GIB, WHOLE_PERCENT
+from nearfit.placement.host_memory import worth_taking
+from nearfit.scheduler.framework.affinity import Affinity
+from nearfit.scheduler.framework.effort import Progress
+from nearfit.scheduler.framework.nodes import View
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[Any]
+
+_MOST_AFFINITIES, _MOST_SHAPES = 256, 32
+_PER_GPU = {
+    "size": np.int32,
+    "free": np.int32,
+    "percent": np.int32,
+    "usable": np.int32,
+    "shared": np.bool_,
+    "near": np.int32,
+}
+_PER_NODE = {
+    **dict.fromkeys(("alive", "has_books"), np.bool_),
+    **dict.fromkeys(
+        ("cpu", "memory", "whole", "pods", "cpu_total", "whole_total", "host_best", "host_total", "host_all"),
+        np.int64,
+    ),
+    **dict.fromkeys(("model", "wiring"), np.int32),
+    **dict.fromkeys(("unit", "gpus", "gpus_free"), np.float32),
+    **dict.fromkeys(("cheapest", "cheapest_of_all"), np.float64),
+}
+
+
+class Table:
+    # For each GPU that is on offer, in GiB. The others have zeros.
+    size: Numbers
+    free: Numbers
+    percent: Numbers
+    usable: Numbers
+    """What is free, but no more than the free percent stands for."""
+    shared: Mask
+    near: Numbers
+    """The host memory that a pod on this GPU alone could have."""
+    # For each node. The first four are what is free.
+    cpu: Numbers
+    memory: Numbers
+    whole: Numbers
+    pods: Numbers
+    cpu_total: Numbers
+    whole_total: Numbers
+    host_best: Numbers
+    host_total: Numbers
+    host_all: Numbers
+    """In GiB: on one NUMA node, on all that have a GiB, and with every remainder."""
+    alive: Mask
+    has_books: Mask
+    model: Numbers
+    wiring: Numbers
+    """Equal for nodes whose GPUs are linked alike."""
+    unit: Numbers
+    """The GiB of its largest GPU, and at least 1."""
+    gpus: Numbers
+    gpus_free: Numbers
+    cheapest: Numbers
+    cheapest_of_all: Numbers
+    """The lowest priority that preempting there could cost: among pods with our resources, and among all."""
+
+    def __init__(self, views: Iterable[View] = ()) -> None:
+        self.views: list[View | None] = []
+        self.columns: dict[str, int] = {}
+        self.renumbered = 0
+        """How often a node has given up its column."""
+        self.models: dict[str, int] = {}
+        self._wirings: dict[tuple[int, ...], int] = {}
+        self._vacant: list[int] = []
+        self._admitting: dict[Affinity, Mask] = {}
+        self._progress: dict[Hashable, Progress] = {}
+        self._undo: dict[int, View] | None = None
+        self._resize(1, 1)
+        for view in views:
+            self.put(view)
+
+    def __len__(self) -> int:
+        return len(self.alive)
+
+    def view(self, column: int) -> View:
+        found = self.views[column]
+        assert found
+        return found
+
+    def mask(self, columns: Numbers | list[int]) -> Mask:
+        found = np.zeros(len(self), np.bool_)
+        found[columns] = True
+        return found
+
+    def admitting(self, affinity: Affinity) -> Mask:
+        if affinity not in self._admitting:
+            if len(self._admitting) >= _MOST_AFFINITIES:
+                del self._admitting[next(iter(self._admitting))]
+            self._admitting[affinity] = self.mask(
+                [column for column, view in enumerate(self.views) if view and _admits(view, affinity)]
+            )
+        return self._admitting[affinity]
+
+    def progress(self, shape: Hashable) -> Progress:
+        """Those of the shapes that have needed it most recently."""
+        for idle in [key for key, found in self._progress.items() if not (found.refusals or found.searched)]:
+            del self._progress[idle]
+        found = self._progress[shape] = self._progress.pop(shape, Progress())
+        if len(self._progress) > _MOST_SHAPES:
+            del self._progress[next(iter(self._progress))]
+        return found
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[None]:
+        """What is put meanwhile is taken back."""
+        outer, self._undo = self._undo, {}
+        try:
+            yield
+        finally:
+            undo, self._undo = self._undo, None
+            for view in undo.values():
+                self.put(view)
+            self._undo = outer
+
+    def drop(self, name: str) -> None:
+        if (column := self.columns.pop(name, None)) is not None:
+            self.views[column], self.alive[column] = None, False
+            self._vacant.append(column)
+            self.renumbered += 1
+
+    def put(self, view: View) -> None:
+        node, books = view.node, view.books
+        column, machine = self._column(node.name, len(books.machine.gpus)), books.machine
+        before, self.views[column] = self.views[column], view
+        if before and self._undo is not None:
+            self._undo.setdefault(column, before)
+        if before is None or (before.node.labels, before.node.taints) != (node.labels, node.taints):
+            for affinity, mask in self._admitting.items():
+                mask[column] = _admits(view, affinity)
+        host = worth_taking(books)
+        host_total, rows = sum(host.values()) // GIB, [(0, 0, 0, 0, 0, 0)] * len(self.size)
+        for row, gpu in enumerate(machine.gpus):
+            if gpu.pool is Pool.SLICES and not gpu.unavailable and not books.unaccounted:
+                load, size, home = books.load(gpu.uuid), gpu.allocatable // GIB, machine.home[gpu.uuid]
+                free = 0 if load.exclusive else max(0, gpu.allocatable - load.memory) // GIB
+                percent = max(0, WHOLE_PERCENT - load.percent)
+                near = host_total if home is None else books.numa_free[home] // GIB
+                rows[row] = (
+                    size,
+                    free,
+                    percent,
+                    min(free, size * percent // WHOLE_PERCENT),
+                    load.tenants > 0,
+                    near,
+                )
+        by_name = dict(zip(_PER_GPU, zip(*rows, strict=True), strict=True))
+        for name, values in by_name.items():
+            getattr(self, name)[:, column] = values
+        self.unit[column] = unit = max(1, *by_name["size"])
+        self.gpus[column], self.gpus_free[column] = sum(by_name["size"]) / unit, sum(by_name["free"]) / unit
+        self.alive[column], self.has_books[column] = True, node.books is not None and not books.unaccounted
+        self.cpu[column], self.memory[column], self.whole[column], self.pods[column] = view.free
+        self.cpu_total[column], self.whole_total[column] = node.cpu, node.whole_gpus
+        self.host_best[column], self.host_total[column] = max(host.values(), default=0) // GIB, host_total
+        self.host_all[column] = sum(books.numa_free.values()) // GIB
+        pods, most = [pod for pod in view.pods.values() if not pod.stays], -np.inf if view.leaving else np.inf
+        self.cheapest[column] = min([most, *(pod.priority for pod in pods if pod.limits)])
+        self.cheapest_of_all[column] = min([most, *(pod.priority for pod in pods)])
+        if before is None or before.books.machine != machine:
+            self.model[column] = self.models.setdefault(view.model, len(self.models))
+            links = tuple(machine.links.get(a, {}).get(b, 0) for a in machine.gpu for b in machine.gpu)
+            self.wiring[column] = self._wirings.setdefault(links, len(self._wirings))
+
+    def _column(self, name: str, gpus: int) -> int:
+        if name not in self.columns:
+            if not self._vacant:
+                self._vacant.append(len(self.views))
+                self.views.append(None)
+            self.columns[name] = self._vacant.pop()
+        rows, columns = self.size.shape
+        if gpus > rows or len(self.views) > columns:
+            # Every plugin pays for each spare column, so there are few.
+            self._resize(
+                max(rows, gpus), columns if len(self.views) <= columns else columns + columns // 16 + 1
+            )
+        return self.columns[name]
+
+    def _resize(self, rows: int, columns: int) -> None:
+        self._admitting.clear()
+        for kinds, shape in ((_PER_GPU, (rows, columns)), (_PER_NODE, (columns,))):
+            for name, kind in kinds.items():
+                grown: Numbers = np.full(shape, name == "unit", kind)
+                if (old := getattr(self, name, None)) is not None:
+                    grown[tuple(map(slice, old.shape))] = old
+                setattr(self, name, grown)
+
+
+def _admits(view: View, affinity: Affinity) -> bool:
+    return not affinity.objection(view.node.labels, view.node.taints)
