@@ -126,15 +126,15 @@ def test_our_checkpoint_with_a_valid_checksum_over_nonsense(desk, data):
     sample = data.draw(st.sampled_from(sorted(Path(__file__).parent.glob("fixtures/checkpoint-*.json"))))
     content = signed(mutate(data, json.loads(sample.read_text())))
     try:
-        books = checkpoint.decode(content)
+        state = checkpoint.decode(content)
     except (checkpoint.Damaged, checkpoint.NotOurs) as error:
         assert_clear(error)
         return
-    report(books, Names({}, {}), list(books.overbookings()), None)
+    report(state, Names({}, {}), list(state.overbookings()), None)
     desk.host.state.mkdir(exist_ok=True)
     (desk.host.state / "checkpoint.json").write_bytes(content)
     desk.start()
-    assert checkpoint.decode((desk.host.state / "checkpoint.json").read_bytes()).pods == desk.books.pods
+    assert checkpoint.decode((desk.host.state / "checkpoint.json").read_bytes()).pods == desk.state.pods
 
 
 @given(st.binary(max_size=40) | st.sampled_from([b"[" * 100_000, b'{"version":' + b"9" * 5000 + b"}"]))
@@ -168,9 +168,9 @@ def test_the_kubelets_checkpoint_never_costs_a_running_pod_its_grant(busy_desk, 
 
     desk.start()
     try:
-        desk.keeper.prepare(MEMORY, frozenset(desk.new.held["main"][MEMORY][0]))
+        desk.manager.prepare(MEMORY, frozenset(desk.new.held["main"][MEMORY][0]))
     except NearfitError as error:
         assert_clear(error)
 
-    assert desk.books.pods[desk.steady.uid] == checkpoint.decode(ours).pods[desk.steady.uid]
-    assert not list(desk.books.overbookings())
+    assert desk.state.pods[desk.steady.uid] == checkpoint.decode(ours).pods[desk.steady.uid]
+    assert not list(desk.state.overbookings())

@@ -26,7 +26,7 @@ from nearfit.config.settings import load_settings
 from nearfit.host.files import write_atomically
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.placement.links import set_score
 from tests.support import standin
 from tests.support.node import HOST, MEMORY, WHOLE
@@ -80,7 +80,7 @@ def links_of(rig):
     source.stop()
     os.environ.clear()
     os.environ.update(saved)
-    return Inventory(load_settings(rig.flags, {}), source).machine(Books()).links
+    return Inventory(load_settings(rig.flags, {}), source).machine(NodeState()).links
 
 
 def two_cube_meshes():

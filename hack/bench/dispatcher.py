@@ -6,7 +6,7 @@ import statistics
 
 from hack.bench.common import at_most, in_turns, timed
 from hack.bench.extender import eight_gpus
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.scheduler.framework.framework import Profile
 from nearfit.scheduler.framework.nodes import Node
 from nearfit.scheduler.queue.placing import plan
@@ -48,7 +48,7 @@ def gangs():
     print("Planning and reserving 64 pods on 5,000 nodes")
     chance, met = random.Random(1), []
     cluster = cluster_of(
-        *(Node(f"n{n}", 128_000, 1024 * GIB, books=Books(eight_gpus(chance))) for n in range(5000))
+        *(Node(f"n{n}", 128_000, 1024 * GIB, state=NodeState(eight_gpus(chance))) for n in range(5000))
     )
     for number in range(2500):
         cluster.set_pod(pod(f"old-{number}", chance.randint(1, 79), on=f"n{chance.randrange(5000)}"))

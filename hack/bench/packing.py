@@ -35,7 +35,7 @@ def _resized(pods, sizes):
 
 
 def _with_models(pods, nodes):
-    chance, models = random.Random(1), [gpu.name for node in nodes for gpu in node.books.machine.gpus]
+    chance, models = random.Random(1), [gpu.name for node in nodes for gpu in node.state.machine.gpus]
     picky = {pod.uid for pod in chance.sample(pods, len(pods) // 3) if pod.limits}
     return [replace(p, models=frozenset(chance.sample(models, 2))) if p.uid in picky else p for p in pods]
 
@@ -86,8 +86,8 @@ def main():
         met.append(judge("BestFit on openb", f"{found:.2f}", goal, abs(found - PUBLISHED_BEST_FIT) <= 0.3))
     for mix in args.mixes if DEFAULT_POLICY in args.policies else ():
         ours = means[mix, DEFAULT_POLICY]
-        rival = PUBLISHED_FGD if mix == "openb" else means.get((mix, "best-fit"), 0)
-        met.append(judge(f"ours on {mix}", f"{ours:.2f}", f"over {rival:.2f}", ours > rival))
+        conflict = PUBLISHED_FGD if mix == "openb" else means.get((mix, "best-fit"), 0)
+        met.append(judge(f"ours on {mix}", f"{ours:.2f}", f"over {conflict:.2f}", ours > conflict))
     sys.exit(0 if all(met) else 1)
 
 

@@ -22,8 +22,8 @@ def hints(library, nodes, sockets, goal):
         for is_busy in (False, True):
             for number in range(PODS * is_busy):
                 caller.admit(f"pod-{number}", 1, BOUND if number % 2 else {}, near=0)
-            asks = [(BOUND, 1), *((EXCLUSIVE, NODE_GIB * count) for count in range(1, nodes))]
-            for annotations, gib in asks:
+            containers = [(BOUND, 1), *((EXCLUSIVE, NODE_GIB * count) for count in range(1, nodes))]
+            for annotations, gib in containers:
                 call = partial(caller.stub.GetTopologyHints, request("new", gib, annotations))
                 rows.append((*in_turns(ROUNDS, call, nothing), len(call().resource_hints["memory"].hints)))
     slowest, empty, count = max(rows, key=lambda row: row[0] / row[1])

@@ -44,9 +44,9 @@ def test_status_has_the_documented_shape_with_or_without_the_plugin(rig):
     assert (live["live"], stored["live"]) == (True, False)
     assert (stored["gpus"], stored["numa"]) == (live["gpus"], live["numa"])
     for status in (live, stored):
-        [grant], [pin], [waiter] = status["grants"], status["pins"], status["waiting"]
-        assert (grant["pod_uid"], grant["container"]) == (pod.uid, "main")
-        assert grant["gpus"] == [{"uuid": uuid(0), "memory_bytes": 19 * GIB, "percent": 25}]
+        [allocation], [pin], [waiter] = status["grants"], status["pins"], status["waiting"]
+        assert (allocation["pod_uid"], allocation["container"]) == (pod.uid, "main")
+        assert allocation["gpus"] == [{"uuid": uuid(0), "memory_bytes": 19 * GIB, "percent": 25}]
         assert (pin["pod_uid"], pin["numa"]) == (pod.uid, {"0": 32 * GIB})
         assert "needs 100 GiB on one GPU; the best has 79" in waiter["reason"]
 

@@ -134,9 +134,9 @@ def test_what_could_not_be_asked_is_not_called_sound(patient):
 
 
 def test_a_rival_is_named(patient):
-    with socket.socket(socket.AF_UNIX) as rival:
-        rival.bind(str(patient.rig.host.plugins / "nvidia-gpu.sock"))
-        rival.listen()
+    with socket.socket(socket.AF_UNIX) as conflict:
+        conflict.bind(str(patient.rig.host.plugins / "nvidia-gpu.sock"))
+        conflict.listen()
         assert "fault rival-plugin: Another GPU plugin, on 'nvidia-gpu.sock'" in patient.findings()
 
 

@@ -11,7 +11,7 @@ import yaml
 from nearfit import __version__
 from nearfit.config.scheduler import OPTIONS as SCHEDULER
 from nearfit.config.settings import OPTIONS, load_settings
-from nearfit.model.request import Ask, BadDemand
+from nearfit.model.request import ContainerRequest, InvalidRequest
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.waiting import eventually
@@ -263,8 +263,8 @@ def test_the_policy_refuses_just_what_the_node_would_and_in_its_words(policy):
     expected = {}
     for number, limits in enumerate(cases):
         try:
-            Ask.from_limits("main", limits)
-        except BadDemand as error:
+            ContainerRequest.from_limits("main", limits)
+        except InvalidRequest as error:
             expected[str(number)] = str(error).replace("'", '"')
 
     said = dry_run(*(pod(f"p{number}", container(limits)) for number, limits in enumerate(cases)))

@@ -128,7 +128,7 @@ def test_200_kills_at_random_under_churn(lab):
     print(f"{len(seen)} pods were running at one kill or another")
     assert len(seen) > 20
     lab.delete(*(lab.pods().keys() - {"steady"}))
-    eventually(lambda: [grant["pod"] for grant in lab.node.status()["grants"]] == ["steady"])
+    eventually(lambda: [allocation["pod"] for allocation in lab.node.status()["grants"]] == ["steady"])
     assert lab.processes() == {("steady", "main"): steady}
 
 
@@ -229,7 +229,7 @@ def test_cut_off_from_the_api_server_it_restarts_containers_and_catches_up(lab, 
         os.kill(steady, signal.SIGKILL)
         assert "the API server cannot be reached" in lab.waiting_message("new")
         eventually(lambda: lab.processes().get(("steady", "main"), steady) != steady, 60)
-        assert [grant["pod"] for grant in lab.node.status()["grants"]] == ["steady"]
+        assert [allocation["pod"] for allocation in lab.node.status()["grants"]] == ["steady"]
         assert (lab.node.probe("/healthz"), lab.node.is_ready()) == ("ok\n", False)
 
         relay.mend()

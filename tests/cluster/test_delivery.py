@@ -108,10 +108,10 @@ def assert_each_has_only_its_own_gpu(lab):
 
 
 def run(lab, *, with_class=(), without=("slice", "whole")):
-    asks = {"slice": SLICE, "whole": WHOLE_GPU}
+    containers = {"slice": SLICE, "whole": WHOLE_GPU}
     lab.create(
-        *(cuda_pod(lab, name, asks[name]) for name in without),
-        *(cuda_pod(lab, f"{name}-class", asks[name], **CLASS) for name in with_class),
+        *(cuda_pod(lab, name, containers[name]) for name in without),
+        *(cuda_pod(lab, f"{name}-class", containers[name], **CLASS) for name in with_class),
     )
     return assert_each_has_only_its_own_gpu(lab)
 

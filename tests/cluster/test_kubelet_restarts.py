@@ -29,5 +29,7 @@ def test_only_a_pod_with_a_finished_container_that_held_our_ids_is_failed(cluste
 
     eventually(lambda: cluster.pods()["gpu-init"]["status"]["reason"] == "UnexpectedAdmissionError", 60)
     node = cluster.start_node()
-    eventually(lambda: {grant["pod"] for grant in node.status()["grants"]} == {"sidecar", "plain-init"})
+    eventually(
+        lambda: {allocation["pod"] for allocation in node.status()["grants"]} == {"sidecar", "plain-init"}
+    )
     assert eventually(lambda: cluster.processes() == before)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nearfit.kubelet.manager_state import Managers
+from nearfit.kubelet.manager_state import KubeletManagerState
 from tests.support.cluster import container, pod
 from tests.support.node import GIB, HOST, MEMORY
 from tests.support.standin import gpu, uuid
@@ -17,7 +17,7 @@ def test_a_pod_that_the_kubelet_pinned_gets_a_gpu_on_that_node(cluster):
     cluster.run(pod("guaranteed", container({MEMORY: 10, HOST: 1, "cpu": 1})))
     cluster.run(pod("other", container({MEMORY: 10})))
 
-    managers, uid = Managers(Path("/var/lib/kubelet")), cluster.uid("guaranteed")
+    managers, uid = KubeletManagerState(Path("/var/lib/kubelet")), cluster.uid("guaranteed")
     assert (managers.pinned_nodes(uid), len(managers.exclusive_cpus(uid))) == ({0}, 1)
     assert [cluster.env(name)["NVIDIA_VISIBLE_DEVICES"] for name in ("guaranteed", "other")] == [
         uuid(1),

@@ -41,7 +41,7 @@ def test_whole_gpus_change_hands_without_a_drain(cluster):
     cluster.wait_for_allocatable({WHOLE: 0})
     eventually(lambda: node.series("kubelet_watchers", "resource")[WHOLE] == 1, 40)
     run("during")
-    eventually(lambda: {grant["pod"] for grant in node.status()["grants"]} == {"before", "during"})
+    eventually(lambda: {allocation["pod"] for allocation in node.status()["grants"]} == {"before", "during"})
     running = cluster.processes()
 
     node.kill(signal.SIGTERM)

@@ -30,14 +30,14 @@ def agreed_placement(lab, sizes):
     assert {name: size for name, (_, size) in inside.items()} == {n: gib * GIB for n, gib in sizes.items()}
 
     assert inside == {
-        names[grant["pod_uid"]]: (share["uuid"], share["memory_bytes"])
-        for grant in lab.node.status()["grants"]
-        for share in grant["gpus"]
+        names[allocation["pod_uid"]]: (share["uuid"], share["memory_bytes"])
+        for allocation in lab.node.status()["grants"]
+        for share in allocation["gpus"]
     }
     assert inside == {
-        names[grant["pod_uid"]]: (record["uuid"], grant["memory"])
+        names[allocation["pod_uid"]]: (record["uuid"], allocation["memory"])
         for record in lab.node.checkpoint()["gpus"]
-        for grant in record["grants"]
+        for allocation in record["grants"]
     }
     limits = lab.node.series("container_gpu_memory_limit_bytes", "pod", "uuid")
     assert inside == {name: (held, size) for (name, held), size in limits.items()}
@@ -116,7 +116,7 @@ def test_init_containers_count_as_their_maximum_and_sidecars_add(lab, api_server
 
     status = lab.node.status()
     assert sorted(row["assigned_bytes"] for row in status["gpus"]) == [0, 0, 0, 60 * GIB]
-    assert [grant["container"] for grant in status["grants"]] == ["fetch", "main", "sidecar"]
+    assert [allocation["container"] for allocation in status["grants"]] == ["fetch", "main", "sidecar"]
     assert [pin["numa"] for pin in status["pins"]] == [{"0": GIB}]
     assert lab.env("stages", "sidecar")["NEARFIT_GPU_MEMORY_BYTES"] == str(10 * GIB)
     assert lab.env("stages")["NEARFIT_NUMA_NODES"] == mems_allowed(lab.processes()["stages", "main"]) == "0"

@@ -39,7 +39,7 @@ def test_whole_gpus_are_aligned_and_best_linked(lab):
     assert sorted(map(sorted, (indexes(lab, "first"), indexes(lab, "second")))) == [[2, 4], [3, 5]]
     assert indexes(lab, "slice") == {6}
     eventually(lambda: lab.pods()["third"]["status"].get("reason") == "TopologyAffinityError")
-    eventually(lambda: sum(grant["whole"] for grant in lab.node.status()["grants"]) == 2)
+    eventually(lambda: sum(allocation["whole"] for allocation in lab.node.status()["grants"]) == 2)
     assert [row["assigned_percent"] for row in lab.node.status()["gpus"]] == [0, 0, 100, 100, 100, 100, 0]
     lab.delete("--all")
     eventually(lambda: not lab.node.status()["grants"])

@@ -1,8 +1,8 @@
 import pytest
 
-from nearfit.model.request import Ask, BadDemand, Wishes
+from nearfit.model.request import ContainerRequest, InvalidRequest, PlacementOptions
 from tests.support.node import COUNT, HOST, MEMORY, PERCENT, WHOLE
-from tests.support.values import ask, demand
+from tests.support.values import ask, request
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from tests.support.values import ask, demand
     ],
 )
 def test_totals_become_amounts_for_each_gpu(limits, expected):
-    assert Ask.from_limits("main", limits) == expected
+    assert ContainerRequest.from_limits("main", limits) == expected
 
 
 @pytest.mark.parametrize(
@@ -32,17 +32,17 @@ def test_totals_become_amounts_for_each_gpu(limits, expected):
     ],
 )
 def test_a_malformed_request_is_refused_with_the_fix(limits, message):
-    with pytest.raises(BadDemand, match=f"container 'main': .*{message}"):
-        Ask.from_limits("main", limits)
+    with pytest.raises(InvalidRequest, match=f"container 'main': .*{message}"):
+        ContainerRequest.from_limits("main", limits)
 
 
 def test_a_pod_has_a_limit_on_containers():
-    with pytest.raises(BadDemand, match="the limit is 64"):
-        demand(*(ask(1, name=str(i)) for i in range(65)))
+    with pytest.raises(InvalidRequest, match="the limit is 64"):
+        request(*(ask(1, name=str(i)) for i in range(65)))
 
 
 def test_annotations_allow_case_spaces_and_keys_of_newer_releases():
-    wishes = Wishes.from_annotations(
+    options = PlacementOptions.from_annotations(
         {
             "nearfit.io/numa-policy": " Preferred\n",
             "nearfit.io/gpu-uuid": "GPU-AA, gpu-bb ,! GPU-bb,",
@@ -50,8 +50,8 @@ def test_annotations_allow_case_spaces_and_keys_of_newer_releases():
             "other.io/numa-policy": "?",
         }
     )
-    assert wishes.numa_policy == "preferred"
-    assert [wishes.allows(uuid) for uuid in ("GPU-aa", "GPU-bb", "GPU-cc")] == [True, False, False]
+    assert options.numa_policy == "preferred"
+    assert [options.allows(uuid) for uuid in ("GPU-aa", "GPU-bb", "GPU-cc")] == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -68,5 +68,5 @@ def test_annotations_allow_case_spaces_and_keys_of_newer_releases():
     ids=lambda text: ascii(text[:20]),
 )
 def test_a_wrong_annotation_is_refused_with_the_fix(key, value, message):
-    with pytest.raises(BadDemand, match=message):
-        Wishes.from_annotations({f"nearfit.io/{key}": value})
+    with pytest.raises(InvalidRequest, match=message):
+        PlacementOptions.from_annotations({f"nearfit.io/{key}": value})

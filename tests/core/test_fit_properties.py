@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nearfit.model import concurrency
-from nearfit.model.state import Books, PodGrant
+from nearfit.model.state import Allocation, NodeState
 from nearfit.placement.fit import place
 from nearfit.placement.links import best_set, set_score
 from tests.support.node import GIB
-from tests.support.values import ask, demand, machine
+from tests.support.values import ask, machine, request
 
 nodes = st.sampled_from([0, 1, 8])
 machines = st.builds(
@@ -29,18 +29,18 @@ def demands(draw):
         [(n, kind == "sidecar") for n, kind in kinds.items() if kind != "app"],
         [n for n, kind in kinds.items() if kind == "app"],
     )
-    return demand(
+    return request(
         *(ask(*map(draw, amounts), name=name) for name in names),
-        phases=order,
+        concurrency_groups=order,
         numa=draw(st.sampled_from(["required", "preferred"])),
         policy=draw(st.sampled_from(["pack", "spread"])),
     )
 
 
-def is_valid(books, wanted, choice):
-    for gpu, phase in product(books.machine.gpus, wanted.phases):
-        mine = [a for a in wanted.asks if a.container in phase and gpu.uuid in choice[a.container]]
-        load = books.load(gpu.uuid)
+def is_valid(state, wanted, choice):
+    for gpu, phase in product(state.machine.gpus, wanted.concurrency_groups):
+        mine = [a for a in wanted.containers if a.container in phase and gpu.uuid in choice[a.container]]
+        load = state.load(gpu.uuid)
         alone = load.exclusive or any(a.percent == 100 for a in mine)
         if (
             load.memory + sum(a.gpu_memory for a in mine) > gpu.allocatable
@@ -48,33 +48,38 @@ def is_valid(books, wanted, choice):
             or (alone and load.tenants + len(mine) > 1)
         ):
             return False
-    free, need = books.numa_free, wanted.host_memory
-    homes = [books.machine.gpu[uuid].numa for uuid in set().union(*choice.values())]
-    halves = all(2 * free[home] * len(homes) >= need * homes.count(home) for home in homes)
-    if halves and sum(free[home] for home in set(homes)) >= need:
+    free, need = state.numa_free, wanted.host_memory
+    local_nodes = [state.machine.gpu[uuid].numa for uuid in set().union(*choice.values())]
+    halves = all(
+        2 * free[local_node] * len(local_nodes) >= need * local_nodes.count(local_node)
+        for local_node in local_nodes
+    )
+    if halves and sum(free[local_node] for local_node in set(local_nodes)) >= need:
         return True
-    return wanted.wishes.numa_policy == "preferred" and sum(s for s in free.values() if s >= GIB) >= need
+    return wanted.options.numa_policy == "preferred" and sum(s for s in free.values() if s >= GIB) >= need
 
 
 @settings(max_examples=400)
 @given(machines, st.lists(demands(), min_size=1, max_size=5))
 def test_a_pod_is_placed_exactly_when_some_placement_exists(on, arrivals):
-    books = Books(on)
+    state = NodeState(on)
     for number, wanted in enumerate(arrivals):
-        every = product(*(combinations(on.gpu, a.gpus) for a in wanted.asks))
-        names = [a.container for a in wanted.asks]
-        possible = any(is_valid(books, wanted, dict(zip(names, sets, strict=True))) for sets in every)
+        every = product(*(combinations(on.gpu, a.gpus) for a in wanted.containers))
+        names = [a.container for a in wanted.containers]
+        possible = any(is_valid(state, wanted, dict(zip(names, sets, strict=True))) for sets in every)
 
-        grant = place(books, wanted)
+        allocation = place(state, wanted)
 
-        assert isinstance(grant, PodGrant) == possible
+        assert isinstance(allocation, Allocation) == possible
         if possible:
-            assert is_valid(books, wanted, {held.container: held.gpus for held in grant.slices})
-            assert sum(grant.numa.values()) == wanted.host_memory
-            assert all(size <= books.numa_free[node] for node, size in grant.numa.items())
-            if wanted.host_memory and wanted.wishes.numa_policy == "required":
-                assert set(grant.numa) == {on.gpu[uuid].numa for uuid in grant.loads}
-            books = books.with_grant(PodGrant(str(number), grant.slices, grant.numa, grant.phases))
+            assert is_valid(state, wanted, {held.container: held.gpus for held in allocation.slices})
+            assert sum(allocation.numa.values()) == wanted.host_memory
+            assert all(size <= state.numa_free[node] for node, size in allocation.numa.items())
+            if wanted.host_memory and wanted.options.numa_policy == "required":
+                assert set(allocation.numa) == {on.gpu[uuid].numa for uuid in allocation.loads}
+            state = state.with_allocation(
+                Allocation(str(number), allocation.slices, allocation.numa, allocation.concurrency_groups)
+            )
 
 
 @settings(max_examples=300)

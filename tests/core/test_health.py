@@ -1,11 +1,11 @@
 import pytest
 
-from nearfit.model.health import Health, Vitals
+from nearfit.model.health import Health, HealthSignals
 from nearfit.model.labels import node_labels
 from nearfit.model.machine import Gpu, Machine
 from tests.support.node import GIB
 
-WELL = Vitals(0, 0, 0)
+WELL = HealthSignals(0, 0, 0)
 
 
 def time_to_recover(health, raised):
@@ -39,38 +39,38 @@ def test_each_relapse_doubles_the_wait_up_to_a_limit_and_is_forgotten_in_time():
 def test_a_reset_ends_an_incident_at_once():
     lost, reset = Health(60), Health(60)
     for health in (lost, reset):
-        health.on_reading(Vitals(0), 0)
+        health.on_reading(HealthSignals(0), 0)
         health.on_xid(48, 0)
     lost.on_loss()
-    reset.on_reading(Vitals(2), 1)
+    reset.on_reading(HealthSignals(2), 1)
     for health in (lost, reset):
-        health.on_reading(Vitals(0), 2)
+        health.on_reading(HealthSignals(0), 2)
         assert health.fault == ""
 
 
 @pytest.mark.parametrize(
     ("vitals", "fault"),
     [
-        (Vitals(1, 0, None), "needs a reset"),
-        (Vitals(0, 1, 0), "needs replacing"),
-        (Vitals(0, 0, 1), "asks for its reset"),
-        (Vitals(0, 0, 2), "asks for a reboot"),
+        (HealthSignals(1, 0, None), "needs a reset"),
+        (HealthSignals(0, 1, 0), "needs replacing"),
+        (HealthSignals(0, 0, 1), "asks for its reset"),
+        (HealthSignals(0, 0, 2), "asks for a reboot"),
     ],
 )
-def test_neither_time_nor_a_failing_query_cures_what_the_driver_reported(vitals, fault):
+def test_neither_time_nor_a_failing_query_cures_what_the_driver_reported(signals, fault):
     health = Health(60)
-    health.on_reading(vitals, 0)
-    health.on_reading(Vitals(), 10_000)
+    health.on_reading(signals, 0)
+    health.on_reading(HealthSignals(), 10_000)
     assert fault in health.fault
 
 
 def test_an_error_that_the_driver_contained_costs_one_quiet_period():
     health = Health(60)
-    health.on_reading(Vitals(3, 0, 0), 0)
+    health.on_reading(HealthSignals(3, 0, 0), 0)
     assert health.fault == ""
-    health.on_reading(Vitals(4, 0, 0), 1)
+    health.on_reading(HealthSignals(4, 0, 0), 1)
     assert "uncorrectable" in health.fault
-    health.on_reading(Vitals(4, 0, 0), 61)
+    health.on_reading(HealthSignals(4, 0, 0), 61)
     assert health.fault == ""
 
 

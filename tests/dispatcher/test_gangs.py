@@ -72,14 +72,14 @@ def test_a_head_with_no_gpu_joins_its_workers():
 def test_a_choosy_member_is_not_crowded_out_by_a_larger_one():
     world = World(node("a", [8]), node("b", [1, 8]))
     world.add_gang("g", 1, 8, least=2)
-    world.add(gated("g-1", 7, gang="g", wishes={"gpu-uuid": "GPU-0"}))
+    world.add(gated("g-1", 7, gang="g", options={"gpu-uuid": "GPU-0"}))
     world.settle()
     assert world.bound() == {"g-0": "b", "g-1": "a"}
 
 
 def test_members_keep_to_one_model_on_request():
     world = World(node("a", [8, 8], model="x"), node("b", [8], model="y"), node("c", [8], model="x"))
-    world.add_gang("g", 3, 8, owner="job", wishes={"hard-constraints": "SameModel"})
+    world.add_gang("g", 3, 8, owner="job", options={"hard-constraints": "SameModel"})
     world.settle()
     assert per_node(world) == {"a": 2, "c": 1}
 
@@ -268,7 +268,7 @@ def test_one_that_cannot_be_finished_is_rolled_back(restarts):
 
 def test_a_gang_preempts_as_a_whole_or_not_at_all():
     world = World(node("a", [8]), node("b", [8]))
-    world.add(pod("low", 8, on="a"), pod("kept", 8, on="b", wishes={"preemptible": "false"}))
+    world.add(pod("low", 8, on="a"), pod("kept", 8, on="b", options={"preemptible": "false"}))
     world.add_gang("g", 2, 8, priority=1)
     world.settle(8)
     assert not world.evicted
@@ -292,7 +292,7 @@ def test_a_budget_counts_the_victims_of_all_its_members():
 def test_a_victim_gang_goes_whole_or_loses_only_what_it_can_spare(least, protected, lost):
     world = World(*(node(name, [8]) for name in "abc"))
     world.add_gang("g", 2, 8, least=least)
-    world.add(gated("g-2", 8, gang="g", wishes={"preemptible": str(not protected)}))
+    world.add(gated("g-2", 8, gang="g", options={"preemptible": str(not protected)}))
     world.settle()
     world.add(gated("high", 8, priority=1))
     world.settle()

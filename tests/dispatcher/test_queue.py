@@ -119,7 +119,7 @@ def test_no_room_is_kept_for_a_unit_that_the_end_of_gpu_pods_would_not_help():
 
 def test_a_bad_request_blocks_nobody_and_goes_once_it_is_mended():
     world = World(node("a", [8]))
-    world.add(gated("bad", 1, wishes={"numa-polcy": "required"}), gated("good", 1))
+    world.add(gated("bad", 1, options={"numa-polcy": "required"}), gated("good", 1))
     world.settle()
     assert (list(world.bound()), world.reasons("bad")) == (["good"], ["BadRequest"])
     world.add(gated("bad", 1))

@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nearfit.exporter.accounts import Accounts
-from nearfit.exporter.bookings import from_books
+from nearfit.exporter.accounts import UsageCounters
+from nearfit.exporter.bookings import from_state
 from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import GpuUse, Usage
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process, Reading
 from nearfit.model.pod_names import Names, PodName
-from nearfit.model.state import Books
-from tests.support.values import ask, demand, filled, machine
+from nearfit.model.state import NodeState
+from tests.support.values import ask, filled, machine, request
 
 ONE = machine([(80, 0)])
 
@@ -24,9 +24,9 @@ ONE = machine([(80, 0)])
 class Meter:
     """Pods are `pod-0`, `pod-1` and so on; each has the container `main`, whose ID is `id-0`, `id-1`."""
 
-    def __init__(self, books):
-        self.books, self.now, self.joules = books, 0, 0
-        self.accounts = Accounts(longest_gap=5)
+    def __init__(self, state):
+        self.state, self.now, self.joules = state, 0, 0
+        self.accounts = UsageCounters(longest_gap=5)
         pods = {f"pod-{n}": PodName("ns", f"p{n}") for n in range(4)}
         self.names = Names(pods, {f"id-{n}": (f"pod-{n}", "main") for n in range(4)})
 
@@ -37,7 +37,7 @@ class Meter:
         values = {"energy_joules_total": self.joules} if counter else {"power_watts": watts}
         values["utilization_ratio"] = min(100, sum(filter(None, busy.values()))) / 100
         use = GpuUse(Reading("GPU-0", self.now, values, ()), owners, [], 1) if answer else None
-        rows = join(ONE.gpus[0], from_books(self.books, self.names), use, self.names)
+        rows = join(ONE.gpus[0], from_state(self.state, self.names), use, self.names)
         self.accounts.charge(rows, use, self.names, self.now)
         return {(r.who.pod, r.who.container): (r.assigned_seconds, r.busy_seconds, r.energy) for r in rows}
 
@@ -47,7 +47,7 @@ class Meter:
 
 @pytest.mark.parametrize("counter", [True, False])
 def test_booked_time_follows_the_larger_share_and_energy_the_work(counter):
-    meter = Meter(filled(ONE, demand(ask(8, 25)), demand(ask(40, 10))))
+    meter = Meter(filled(ONE, request(ask(8, 25)), request(ask(40, 10))))
     totals = meter.run(11, {0: 60, 2: 20}, counter=counter)
     assert totals == {
         ("p0", "main"): pytest.approx((2.5, 6, 750)),
@@ -57,16 +57,16 @@ def test_booked_time_follows_the_larger_share_and_energy_the_work(counter):
 
 
 def test_an_idle_gpus_energy_goes_by_booking_and_the_rest_is_nobodys():
-    assert Meter(filled(ONE, demand(ask(20)))).run(11, {}) == {("p0", "main"): (2.5, 0, 250)}
+    assert Meter(filled(ONE, request(ask(20)))).run(11, {}) == {("p0", "main"): (2.5, 0, 250)}
 
 
 def test_a_pod_pays_once_for_room_that_its_init_container_reuses():
-    books = filled(ONE, demand(ask(40, name="init"), ask(20), phases=[["init"], ["main"]]))
-    assert sum(assigned for assigned, _, _ in Meter(books).run(11, {}).values()) == pytest.approx(5)
+    state = filled(ONE, request(ask(40, name="init"), ask(20), concurrency_groups=[["init"], ["main"]]))
+    assert sum(assigned for assigned, _, _ in Meter(state).run(11, {}).values()) == pytest.approx(5)
 
 
 def test_nothing_is_guessed_across_a_gap_but_booked_time_goes_on():
-    meter = Meter(filled(ONE, demand(ask(40))))
+    meter = Meter(filled(ONE, request(ask(40))))
     meter.run(3, {0: 100})
     meter.run(10, {}, answer=False)
     meter.step({0: 100})
@@ -74,7 +74,7 @@ def test_nothing_is_guessed_across_a_gap_but_booked_time_goes_on():
 
 
 def test_a_jump_in_the_drivers_energy_counter_is_not_charged():
-    meter = Meter(filled(ONE, demand(ask(40))))
+    meter = Meter(filled(ONE, request(ask(40))))
     meter.joules = 9e8
     meter.run(11, {0: 100})
     meter.joules = 0
@@ -84,14 +84,14 @@ def test_a_jump_in_the_drivers_energy_counter_is_not_charged():
 
 
 def test_unknown_use_has_no_counter_and_so_never_reads_as_idleness():
-    meter = Meter(filled(ONE, demand(ask(40))))
+    meter = Meter(filled(ONE, request(ask(40))))
     meter.run(3, {0: 100})
     assert meter.step({0: None}) == {("p0", "main"): (1.5, None, None)}
     assert meter.step({0: 100}) == {("p0", "main"): (2, 3, 300)}
 
 
 def test_booked_time_from_before_the_pods_name_is_known_is_kept():
-    meter = Meter(filled(ONE, demand(ask(40))))
+    meter = Meter(filled(ONE, request(ask(40))))
     named, meter.names = meter.names, Names({"other": PodName("ns", "other")}, {})
     assert meter.run(5, {}) == {("", "main"): (None, None, None)}
     meter.names = named
@@ -99,7 +99,7 @@ def test_booked_time_from_before_the_pods_name_is_known_is_kept():
 
 
 def test_counters_begin_with_the_name_and_include_what_came_before():
-    meter = Meter(filled(ONE, demand(ask(40))))
+    meter = Meter(filled(ONE, request(ask(40))))
     named, meter.names = meter.names, replace(meter.names, containers={})
 
     early = meter.run(5, {0: 50})
@@ -110,7 +110,7 @@ def test_counters_begin_with_the_name_and_include_what_came_before():
 
 
 def test_thousands_of_short_pods_leave_nothing_behind():
-    meter = Meter(Books(ONE))
+    meter = Meter(NodeState(ONE))
     for n in range(3000):
         meter.names = Names(
             {f"pod-{n}": PodName("ns", str(n))}, {f"id-{n}": (f"pod-{n}", "main")} if n % 2 else {}
@@ -121,7 +121,7 @@ def test_thousands_of_short_pods_leave_nothing_behind():
 
 @given(st.lists(st.dictionaries(st.integers(0, 3), st.none() | st.integers(0, 100)), min_size=1, max_size=12))
 def test_counters_never_fall_and_never_charge_more_energy_than_the_gpu_used(steps):
-    meter, highest = Meter(filled(ONE, demand(ask(70, 10)), demand(ask(5, 90)))), {}
+    meter, highest = Meter(filled(ONE, request(ask(70, 10)), request(ask(5, 90)))), {}
     for busy in steps:
         for key, totals in meter.step(busy).items():
             before = highest.get(key, [0, 0, 0])

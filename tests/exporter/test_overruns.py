@@ -6,25 +6,25 @@ from types import SimpleNamespace
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.exporter.bookings import Who
-from nearfit.exporter.snapshot import GpuFrame, Row
+from nearfit.exporter.bookings import ContainerRef
+from nearfit.exporter.snapshot import GpuSnapshot, Row
 from nearfit.kube.client import ApiServer
 from nearfit.kube.pods import Pod
 from nearfit.node.enforcers.watchdog import Overruns
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 from tests.support.values import machine
 
 
 @pytest.fixture
 def act(api_server):
     def act(status, api_uid="uid", age=0):
-        rows = [Row(Who("ns", "p", "uid", name), overrun=True) for name in "xy"]
+        rows = [Row(ContainerRef("ns", "p", "uid", name), overrun=True) for name in "xy"]
         frame = SimpleNamespace(
-            gpus=[GpuFrame(machine([(80, 0)]).gpus[0], rows, 0, 0, taken=time.monotonic() - age)]
+            gpus=[GpuSnapshot(machine([(80, 0)]).gpus[0], rows, 0, 0, taken=time.monotonic() - age)]
         )
         pods = {"uid": Pod({}, (), False, "ns", "p", api_uid, {})}
         api_server.statuses = {"eviction": status}
-        server = ApiServer(api_server.kubeconfig, Meters())
+        server = ApiServer(api_server.kubeconfig, Metrics())
         api = SimpleNamespace(server=server, node_name="n", error="", get=pods.get)
         overruns = Overruns(load_settings({"evict-overruns": "true"}, {}), lambda: frame, api, fresh_for=60)
         overruns.act()

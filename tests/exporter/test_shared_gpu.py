@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from nearfit.exporter.accounts import Accounts
+from nearfit.exporter.accounts import UsageCounters
 from nearfit.exporter.averages import WINDOW_SECONDS
-from nearfit.exporter.bookings import from_books
+from nearfit.exporter.bookings import from_state
 from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import Usage
 from nearfit.host.gpus import Process, Reading
 from nearfit.model.pod_names import Names
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from tests.support.values import machine
 from tests.support.waiting import eventually
 
@@ -24,7 +24,7 @@ class Exporter:
     """Under a set clock. Process N is alone in a pod whose UID begins with N."""
 
     def __init__(self, proc_root):
-        self.usage, self.accounts, self.now = Usage(proc_root, 1), Accounts(longest_gap=5), 0
+        self.usage, self.accounts, self.now = Usage(proc_root, 1), UsageCounters(longest_gap=5), 0
         self.proc_root = proc_root
         for pid in range(1, 8):
             self.move(pid, pod=pid)
@@ -38,7 +38,7 @@ class Exporter:
         processes = None if busy is None else tuple(Process(pid, 1, n, n, n) for pid, n in busy.items())
         self.usage.observe(Reading("GPU-0", self.now, {"power_watts": 100}, processes))
         use = self.usage.latest["GPU-0"]
-        rows = join(ONE.gpus[0], from_books(Books(ONE), NO_NAMES), use, NO_NAMES)
+        rows = join(ONE.gpus[0], from_state(NodeState(ONE), NO_NAMES), use, NO_NAMES)
         self.accounts.charge(rows, use, NO_NAMES, self.now)
         return {int(row.who.pod_uid[0]): row for row in rows}
 

@@ -10,7 +10,7 @@ import pytest
 from nearfit.config.settings import load_settings
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from tests.support.node import GIB
 from tests.support.standin import SOURCE, gpu, uuid
 from tests.support.waiting import eventually
@@ -50,7 +50,7 @@ def processes(source):
 
 
 def machine_of(source, tmp_path):
-    return Inventory(load_settings({"sys-root": str(tmp_path)}, {}), source).machine(Books())
+    return Inventory(load_settings({"sys-root": str(tmp_path)}, {}), source).machine(NodeState())
 
 
 def test_sizes_minors_and_nvlink_bridges(probe, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 
 from nearfit.formats import checkpoint
 from nearfit.model.errors import NearfitError
-from nearfit.model.state import ContainerGrant, PodGrant, WholeGrant
-from nearfit.node.manager.store import Busy, Ledger
+from nearfit.model.state import Allocation, DeviceShare, WholeGrant
+from nearfit.node.manager.store import Busy, StateStore
 from tests.support.node import GIB, HOST, MEMORY, PERCENT
 from tests.support.rigs import gpus_of
 from tests.support.values import signed
@@ -17,21 +17,21 @@ FORMAT_1 = (Path(__file__).parents[1] / "fixtures/checkpoint-1.json").read_bytes
 
 
 def test_format_1_opens_whole():
-    books = checkpoint.decode(FORMAT_1)
+    state = checkpoint.decode(FORMAT_1)
 
     slices = (
-        ContainerGrant("fetch", ("GPU-0",), 30 * GIB, 0),
-        ContainerGrant("main", ("GPU-0", "GPU-1"), 19 * GIB, 25),
+        DeviceShare("fetch", ("GPU-0",), 30 * GIB, 0),
+        DeviceShare("main", ("GPU-0", "GPU-1"), 19 * GIB, 25),
     )
-    phases = (frozenset({"fetch"}), frozenset({"main"}))
-    assert books.pods == {
-        "pod-a": PodGrant("pod-a", slices, {0: 16 * GIB, 8: 16 * GIB}, phases, "boot-1"),
-        "pod-b": PodGrant("pod-b", (), {8: GIB}, (), "boot-0"),
+    concurrency_groups = (frozenset({"fetch"}), frozenset({"main"}))
+    assert state.pods == {
+        "pod-a": Allocation("pod-a", slices, {0: 16 * GIB, 8: 16 * GIB}, concurrency_groups, "boot-1"),
+        "pod-b": Allocation("pod-b", (), {8: GIB}, (), "boot-0"),
     }
-    assert books.whole == (WholeGrant("pod-c", "main", ("GPU-2",), "boot-1"),)
-    assert list(books.waiting.items()) == [("pod-z", "older"), ("pod-d", "newer")]
-    assert books.unaccounted == {"pod-e"}
-    assert checkpoint.encode(books) == FORMAT_1 == signed(FORMAT_1)
+    assert state.whole == (WholeGrant("pod-c", "main", ("GPU-2",), "boot-1"),)
+    assert list(state.waiting.items()) == [("pod-z", "older"), ("pod-d", "newer")]
+    assert state.unaccounted == {"pod-e"}
+    assert checkpoint.encode(state) == FORMAT_1 == signed(FORMAT_1)
 
 
 def test_no_cut_and_no_flipped_bit_goes_unnoticed():
@@ -71,17 +71,17 @@ def test_another_releases_file_is_refused_untouched(tmp_path, content, message):
     (tmp_path / "checkpoint.json").write_bytes(content)
 
     with pytest.raises(NearfitError, match=f"{message}.*Run the release that wrote it"):
-        Ledger(tmp_path)
+        StateStore(tmp_path)
 
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"checkpoint.json": content}
 
 
 def test_there_is_one_writer_at_a_time(tmp_path):
-    first = Ledger(tmp_path)
+    first = StateStore(tmp_path)
     with pytest.raises(Busy):
-        Ledger(tmp_path)
+        StateStore(tmp_path)
     first.close()
-    Ledger(tmp_path).close()
+    StateStore(tmp_path).close()
 
 
 def test_a_decision_is_one_synced_write_and_idleness_none(desk, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_failed_write_fails_the_call_and_books_nothing(desk, monkeypatch):
         desk.tick()
         desk.kubelet.start_containers(old)
 
-    assert list(desk.books.pods) == [old.uid]
+    assert list(desk.state.pods) == [old.uid]
     assert (desk.host.state / "checkpoint.json").read_bytes() == stored
     assert (desk.mems(new), len(list(desk.host.cdi.iterdir()))) == ("", 1)
     assert "No space left" in desk.warnings()

@@ -38,7 +38,7 @@ def test_a_kill_at_any_step_of_a_placement_loses_nothing(rig, tmp_path):
         rig.kubelet.start_containers(pod)
 
         assert (gpus_of(steady), rig.mems(steady), gpus_of(pod), rig.mems(pod)) == ([0], "0", [1], "1")
-        assert {grant["pod"] for grant in rig.node.status()["grants"]} == {"steady", pod.name}
+        assert {allocation["pod"] for allocation in rig.node.status()["grants"]} == {"steady", pod.name}
         rig.kubelet.delete(pod)
     assert {"fsync", "renamed checkpoint.json", "open cpuset.mems", "renamed nearfit-pod.json"} <= set(steps)
 

@@ -6,7 +6,7 @@ import shutil
 import msgspec
 import pytest
 
-from nearfit.host.gpus import Census
+from nearfit.host.gpus import DeviceInventory
 from nearfit.model.errors import NearfitError
 from nearfit.simulation.kubelet import NotStarted
 from tests.support import toolkit
@@ -51,7 +51,7 @@ def why_it_waits(desk, pod):
     with pytest.raises(NearfitError) as refusal:
         desk.kubelet.start_containers(pod)
     desk.tick()
-    return desk.books.held_back[pod.uid] if WHOLE in pod.held["main"] else str(refusal.value)
+    return desk.state.held_back[pod.uid] if WHOLE in pod.held["main"] else str(refusal.value)
 
 
 def with_the_operator(desk, runtime):
@@ -97,13 +97,13 @@ def test_a_slice_is_rebuilt_from_a_spec_whose_variable_is_void_and_from_a_releas
     runtime.with_nvidias_runtime("nvidia")
     desk.start()
     new, old = desk.run("new", {MEMORY: 70}), desk.run("old", {MEMORY: 70})
-    granted = desk.books.pods
+    granted = desk.state.pods
     path = desk.host.cdi / f"nearfit-pod-{old.uid}.json"
     text = path.read_text().replace('"NVIDIA_VISIBLE_DEVICES=void",', "")
     path.write_text(text.replace("NEARFIT_GPU_UUIDS", "NVIDIA_VISIBLE_DEVICES"))
     (desk.host.state / "checkpoint.json").unlink()
     desk.start()
-    assert (variable(new), desk.books.pods) == ("void", granted)
+    assert (variable(new), desk.state.pods) == ("void", granted)
 
 
 @ASKS
@@ -218,7 +218,7 @@ def test_a_spec_with_which_cuda_cannot_start_is_passed_over(desk, runtime, ask, 
 @ASKS
 def test_a_gpu_with_no_minor_number_takes_the_entry_under_its_uuid(desk, runtime, ask):
     devices = desk.source.census.devices
-    desk.source.census = Census(2, {**devices, 0: msgspec.structs.replace(devices[0], minor=None)})
+    desk.source.census = DeviceInventory(2, {**devices, 0: msgspec.structs.replace(devices[0], minor=None)})
     toolkit.write(desk.toolkit, toolkit.spec({uuid(0): 5, uuid(1): 1}))
     start(desk, ask)
     assert nodes(desk, desk.run("a", ask)) == {"/dev/nvidia5", *CONTROL}
@@ -279,7 +279,7 @@ def test_where_nothing_delivers_a_container_waits_until_something_does(desk, run
     desk.tick(3)
     desk.kubelet.start_containers(pod)
     assert "/dev/nvidia0" in nodes(desk, pod)
-    assert (desk.books.held_back, "GPU" in desk.warnings()) == ({}, False)
+    assert (desk.state.held_back, "GPU" in desk.warnings()) == ({}, False)
 
 
 @ASKS
@@ -382,7 +382,7 @@ def test_a_stale_or_foreign_spec_is_named_and_never_gives_anothers_gpu(desk, run
 @pytest.mark.parametrize(("card", "is_given"), [("card1", True), ("card2", False)])
 def test_a_drm_node_is_given_only_if_sysfs_says_that_it_is_this_gpus(desk, runtime, card, is_given):
     device = msgspec.structs.replace(desk.source.census.devices[0], bus_id="00000000:1B:00.0")
-    desk.source.census = Census(1, {0: device})
+    desk.source.census = DeviceInventory(1, {0: device})
     (desk.host.root / "sys/bus/pci/devices/0000:1b:00.0/drm/card1").mkdir(parents=True)
     runtime.add(f"/dev/dri/{card}")
     toolkit.write(desk.toolkit, with_a_node(toolkit.spec(BY_UUID), "own", path=f"/dev/dri/{card}"))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nearfit.kube.pods import NodePods
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 from tests.support.dra import DRIVER, dra_driver, resource_slice
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.standin import uuid
@@ -14,9 +14,9 @@ from tests.support.waiting import eventually
 NAMED = f"NVIDIA's DRA driver {DRIVER}"
 
 
-def withheld(desk, seconds=0):
+def cordoned(desk, seconds=0):
     desk.tick(seconds)
-    return [gpu.index for gpu in desk.books.machine.gpus if NAMED in gpu.withheld]
+    return [gpu.index for gpu in desk.state.machine.gpus if NAMED in gpu.cordoned]
 
 
 @pytest.mark.parametrize("name", [f"{DRIVER}-reg.sock", f"{DRIVER}-{'0' * 36}-reg.sock", f"{DRIVER}.sock"])
@@ -25,7 +25,7 @@ def test_with_no_api_server_every_gpu_is_withheld_until_it_has_gone(desk, name):
         desk.start(whole_gpus="1")
         assert [len(desk.kubelet.healthy(resource)) for resource in (MEMORY, WHOLE, HOST)] == [0, 0, 128]
         assert NAMED in desk.warnings()
-    assert (withheld(desk, 5), withheld(desk, 11)) == ([0, 1], [])
+    assert (cordoned(desk, 5), cordoned(desk, 11)) == ([0, 1], [])
 
 
 @pytest.mark.parametrize("name", ["compute-domain.nvidia.com-reg.sock", "gpu.example.com-reg.sock"])
@@ -37,22 +37,22 @@ def test_other_dra_drivers_cost_no_gpu(desk, name):
 
 def test_only_the_gpus_in_its_resource_slices_are_withheld(desk, api_server):
     with dra_driver(desk):
-        desk.start(api=NodePods.find(api_server.env, Meters()))
-        assert withheld(desk) == [0, 1]
+        desk.start(api=NodePods.find(api_server.env, Metrics()))
+        assert cordoned(desk) == [0, 1]
 
         api_server.put("resourceslices", "a", resource_slice("a", {"type": "gpu", "uuid": uuid(1)}))
-        eventually(lambda: withheld(desk) == [1])
+        eventually(lambda: cordoned(desk) == [1])
         assert len(desk.kubelet.healthy(MEMORY)) == 80
 
         api_server.put("resourceslices", "b", resource_slice("b", {"type": "unheard-of"}))
-        eventually(lambda: withheld(desk) == [0, 1])
+        eventually(lambda: cordoned(desk) == [0, 1])
         # GPU 1 may still be claimed, although no slice names it any more.
         for name in "ab":
             api_server.put("resourceslices", name, None)
-        eventually(lambda: withheld(desk) == [1])
+        eventually(lambda: cordoned(desk) == [1])
 
         api_server.put("resourceslices", "c", resource_slice("c", {"uuid": "MIG-1", "parentUUID": uuid(0)}))
-        eventually(lambda: withheld(desk) == [0, 1])
+        eventually(lambda: cordoned(desk) == [0, 1])
 
 
 def test_its_gpus_stay_out_while_a_pod_runs_on_a_claim_of_the_departed_driver(desk):
@@ -67,6 +67,6 @@ def test_its_gpus_stay_out_while_a_pod_runs_on_a_claim_of_the_departed_driver(de
 
     desk.start()
 
-    assert withheld(desk, 60) == [0, 1]
+    assert cordoned(desk, 60) == [0, 1]
     desk.host.remove_pod("1" * 32)
-    assert withheld(desk, 16) == []
+    assert cordoned(desk, 16) == []

@@ -7,12 +7,12 @@ import re
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.host.gpus import Census, Device, GpuSource
+from nearfit.host.gpus import Device, DeviceInventory, GpuSource
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
 from nearfit.model.drivers import driver_problem, garbles_processes
 from nearfit.model.machine import MissingGpus
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from tests.support.node import GIB, MEMORY, nearfit
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
@@ -39,11 +39,11 @@ def missing(sys_root, census, **flags):
     source = GpuSource(1)
     source.census = census
     settings = load_settings({"sys-root": str(sys_root), "state-dir": str(sys_root), **flags}, {})
-    return Inventory(settings, source).machine(Books()).missing
+    return Inventory(settings, source).machine(NodeState()).missing
 
 
 def census_of(count, bus_id="00000000:1B:00.0", **more):
-    return Census(count, {0: Device(0, uuid(0), "Test", GIB, bus_id=bus_id)}, **more)
+    return DeviceInventory(count, {0: Device(0, uuid(0), "Test", GIB, bus_id=bus_id)}, **more)
 
 
 def driver_findings(rig, *args):
@@ -79,11 +79,11 @@ def test_only_a_gpu_that_the_driver_should_have_is_missing(tmp_path, other, coun
 def test_a_gpu_that_is_accounted_for_in_another_way_is_not_missing(tmp_path):
     plug(tmp_path, "0000:1b:00.0")
     plug(tmp_path, SECOND)
-    assert missing(tmp_path, Census()) is missing(tmp_path, census_of(2)) is None
+    assert missing(tmp_path, DeviceInventory()) is missing(tmp_path, census_of(2)) is None
     assert missing(tmp_path, census_of(1), **{"gpu-backend": "simulated"}) is None
     assert missing(tmp_path, census_of(2, unreadable={1: "it is lost"})).count == 0
     assert missing(tmp_path, census_of(1, bus_id="")).count == 1
-    assert missing(tmp_path, Census(0)).count == 2
+    assert missing(tmp_path, DeviceInventory(0)).count == 2
     plug(tmp_path, "10000:01:00.0")
     assert missing(tmp_path, census_of(2, "00010000:01:00.0", unreadable={1: "it is lost"})).describe() == (
         f"1 GPU on the PCI bus is missing from the driver, among 0000:1b:00.0, {SECOND}."
@@ -136,9 +136,9 @@ def test_a_missing_gpu_is_found_when_it_comes_back(rig, monkeypatch):
     inventory = Inventory(load_settings(rig.flags, {}), source)
     source.start()
     try:
-        eventually(lambda: inventory.machine(Books()).missing == MissingGpus(1, ("0000:1d:00.0",)))
+        eventually(lambda: inventory.machine(NodeState()).missing == MissingGpus(1, ("0000:1d:00.0",)))
         rig.standin.describe(*map(gpu, range(3)))
-        eventually(lambda: inventory.machine(Books()).missing == MissingGpus(0, ()), 60)
+        eventually(lambda: inventory.machine(NodeState()).missing == MissingGpus(0, ()), 60)
     finally:
         source.stop()
 

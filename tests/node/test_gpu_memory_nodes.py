@@ -7,10 +7,10 @@ import msgspec
 import pytest
 
 from nearfit.config.settings import load_settings
-from nearfit.host.gpus import Census
+from nearfit.host.gpus import DeviceInventory
 from nearfit.node.enforcers import qrm_memory
 from nearfit.node.frontends.qrm import replies
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 from tests.support.node import COUNT, HOST, MEMORY, WHOLE
 from tests.support.qrm import BOUND, EXCLUSIVE, admit_at_desk, granted, serve
 from tests.support.rigs import gpus_of
@@ -28,7 +28,7 @@ def lay_out(simulated):
 def answer(desk, memory_nodes=(2, 3)):
     desk.gpus((80, 0), (80, 1))
     devices = desk.source.census.devices.items()
-    desk.source.census = Census(
+    desk.source.census = DeviceInventory(
         2, {i: msgspec.structs.replace(device, memory_node=memory_nodes[i]) for i, device in devices}
     )
 
@@ -53,7 +53,7 @@ def test_the_pin_has_the_memory_of_the_pods_own_gpu_but_the_grant_does_not(grace
     assert {gpus_of(pod)[0]: grace.mems(pod) for pod in pods} == {0: "0,2", 1: "1,3"}
     assert sorted(pod.env["main"]["NEARFIT_NUMA_NODES"] for pod in pods) == ["0", "1"]
     grace.start()
-    assert sorted(list(grant.numa) for grant in grace.books.pods.values()) == [[0], [1]]
+    assert sorted(list(allocation.numa) for allocation in grace.state.pods.values()) == [[0], [1]]
     assert "CUDA" not in grace.warnings()
 
 
@@ -79,7 +79,7 @@ def test_a_driver_too_old_to_name_the_node_gets_them_all(grace):
     answer(grace, (None, None))
     devices = grace.source.census.devices.items()
     named = {i: msgspec.structs.replace(device, name="NVIDIA GH200 480GB") for i, device in devices}
-    grace.source.census = Census(2, named)
+    grace.source.census = DeviceInventory(2, named)
     grace.start(whole_gpus="1")
     assert grace.mems(grace.run("a", LIMITS)) == "0,2-3"
     allow(grace, "0-1")
@@ -119,12 +119,12 @@ def test_a_restart_narrows_no_pin_while_nvml_has_not_answered(grace, limits, los
     grace.stop()
     for file in grace.host.state.glob("checkpoint*") if lose_checkpoint else ():
         file.unlink()
-    grace.source.census = Census()
+    grace.source.census = DeviceInventory()
 
     grace.start()
     grace.tick(4)
 
-    assert pod.uid in grace.books.pods
+    assert pod.uid in grace.state.pods
     assert grace.mems(pod) == pinned and len(pinned.split(",")) == 2
 
 
@@ -132,7 +132,7 @@ def test_a_pin_that_is_made_anew_before_nvml_answers_has_every_gpus_node_until_t
     grace.start(whole_gpus="1")
     pod = grace.run("a", LIMITS)
     (grace.host.cgroup(pod.uid) / "cpuset.mems").write_text("\n")
-    grace.source.census = Census()
+    grace.source.census = DeviceInventory()
     grace.start()
     assert grace.mems(pod) == "0,2-3"
 
@@ -172,7 +172,7 @@ def test_qrms_caller_is_told_of_the_gpus_node_where_that_is_allowed(rig):
 
 
 def told_to_qrm(desk, uid):
-    listing = replies.all_allocations(desk.books, desk.keeper.upkeep.forbidden)
+    listing = replies.all_allocations(desk.state, desk.manager.upkeep.forbidden)
     return granted(listing.pod_resources[uid].container_resources["main"])[0]
 
 
@@ -180,7 +180,7 @@ def test_qrms_set_is_not_narrowed_while_nvml_has_not_answered(grace):
     grace.start(whole_gpus="1")
     pod = grace.run("a", {MEMORY: 10})
     admit_at_desk(grace, pod.uid, BOUND, [0])
-    grace.source.census = Census()
+    grace.source.census = DeviceInventory()
 
     grace.start()
 
@@ -203,7 +203,7 @@ def test_pages_are_moved_neither_off_a_gpus_node_nor_onto_it(grace, monkeypatch)
     pod = grace.run("a", {MEMORY: 10})
     admit_at_desk(grace, pod.uid)
     admit_at_desk(grace, "other", EXCLUSIVE, [0])
-    mover = qrm_memory.Enforcer(load_settings(grace.flags, {}), lambda: grace.books, Meters())
+    mover = qrm_memory.Enforcer(load_settings(grace.flags, {}), lambda: grace.state, Metrics())
 
     # One step, since a started enforcer would outlive the test.
     mover._step()

@@ -10,7 +10,7 @@ import pytest
 from nearfit.config.settings import load_settings
 from nearfit.host.gpus import Reading, Xid
 from nearfit.host.inventory import Inventory
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from tests.support.node import MEMORY, nearfit
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
@@ -33,7 +33,7 @@ def restart(desk, **flags):
 
 
 def faults(desk):
-    return [gpu.fault.partition(", and")[0] for gpu in desk.books.machine.gpus]
+    return [gpu.fault.partition(", and")[0] for gpu in desk.state.machine.gpus]
 
 
 def load_module(host):
@@ -133,7 +133,7 @@ def test_a_return_from_being_lost_ends_only_the_hold_for_falling_off_the_bus(des
     desk.start()
     raise_xid(desk, code)
     desk.source.readings = {uuid(0): Reading(uuid(0), desk.now, fault="it is lost", lost=True)}
-    desk.keeper.reconcile()
+    desk.manager.reconcile()
     desk.tick()
     assert faults(desk)[0] == fault
 
@@ -168,9 +168,9 @@ def test_a_read_only_inventory_sees_the_holds_and_changes_none(desk):
     files = {file: file.read_bytes() for file in (desk.host.state / "holds").iterdir()}
     desk.source.xids = {Xid(uuid(1), 95): 1}
     onlooker = Inventory(load_settings(desk.flags, {}), desk.source, lambda: desk.now, read_only=True)
-    assert all(gpu.fault for gpu in onlooker.machine(Books()).gpus)
+    assert all(gpu.fault for gpu in onlooker.machine(NodeState()).gpus)
     desk.host.new_boot()
-    assert not any(gpu.fault for gpu in onlooker.machine(Books()).gpus)
+    assert not any(gpu.fault for gpu in onlooker.machine(NodeState()).gpus)
     assert files == {file: file.read_bytes() for file in (desk.host.state / "holds").iterdir()}
 
 
@@ -251,4 +251,4 @@ def test_an_instance_that_waited_for_the_lock_sees_the_holds_made_meanwhile(desk
     standby = Inventory(load_settings(desk.flags, {}), desk.source, lambda: desk.now)
     raise_xid(desk, 119)
     desk.source.xids = {}
-    assert "it raised Xid 119" in standby.machine(Books()).gpus[0].fault
+    assert "it raised Xid 119" in standby.machine(NodeState()).gpus[0].fault

@@ -43,7 +43,7 @@ def test_pods_that_arrive_together_are_never_mixed_up(desk, sizes):
     for pod in reversed(pods):
         desk.kubelet.start_containers(pod)
     for pod, gib in zip(pods, sizes, strict=True):
-        [held] = desk.books.pods[pod.uid].slices
+        [held] = desk.state.pods[pod.uid].slices
         assert pod.env["init"]["NEARFIT_GPU_MEMORY_BYTES"] == str(held.memory) == str(gib * GIB)
         assert (pod.env["init"]["NVIDIA_VISIBLE_DEVICES"],) == held.gpus
 
@@ -52,7 +52,7 @@ def test_containers_that_share_ids_count_as_their_maximum(desk):
     desk.start()
     pod = desk.kubelet.admit("a", {"x": {MEMORY: 30}, "y": {MEMORY: 30}}, {"init": {MEMORY: 70}})
     desk.kubelet.start_containers(pod)
-    assert [desk.books.load(uuid(i)).memory for i in (0, 1)] == [70 * GIB, 0]
+    assert [desk.state.load(uuid(i)).memory for i in (0, 1)] == [70 * GIB, 0]
 
 
 def test_a_refusal_leaves_nothing_behind(desk):
@@ -60,10 +60,10 @@ def test_a_refusal_leaves_nothing_behind(desk):
     pod = desk.kubelet.admit("a", {name: {MEMORY: 50, HOST: 1} for name in "xyz"})
     with pytest.raises(Refused, match="can never fit"):
         desk.kubelet.start_containers(pod)
-    assert (desk.books.pods, desk.mems(pod), list(desk.host.cdi.glob("*"))) == ({}, "", [])
+    assert (desk.state.pods, desk.mems(pod), list(desk.host.cdi.glob("*"))) == ({}, "", [])
     desk.kubelet.delete(pod)
     desk.tick()
-    assert not desk.books.waiting
+    assert not desk.state.waiting
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -95,7 +95,7 @@ def test_the_ids_of_an_ended_pod_do_not_lead_to_it(desk):
     pod = desk.run("a", {MEMORY: 10})
     desk.kubelet.delete(pod)
     with pytest.raises(UnknownDevices, match="no live pod holds"):
-        desk.keeper.prepare(MEMORY, frozenset(pod.held["main"][MEMORY][0]))
+        desk.manager.prepare(MEMORY, frozenset(pod.held["main"][MEMORY][0]))
 
 
 def test_two_pods_given_the_same_ids_each_get_their_own_grant(desk):
@@ -119,12 +119,12 @@ def test_a_grant_outlives_the_kubelets_record_until_the_processes_end(desk):
     desk.kubelet.write_checkpoint()
 
     desk.tick()
-    assert pod.uid in desk.books.pods
+    assert pod.uid in desk.state.pods
 
     for procs in desk.host.cgroup(pod.uid).glob("*/cgroup.procs"):
         procs.write_text("")
     desk.tick()
-    assert (desk.books.pods, list(desk.host.cdi.iterdir())) == ({}, [])
+    assert (desk.state.pods, list(desk.host.cdi.iterdir())) == ({}, [])
 
 
 def test_nothing_is_released_while_the_cgroups_cannot_be_seen(desk):
@@ -132,7 +132,7 @@ def test_nothing_is_released_while_the_cgroups_cannot_be_seen(desk):
     pod = desk.run("a", {MEMORY: 10})
     shutil.rmtree(desk.host.root / "cgroup/kubepods")
     desk.tick()
-    assert pod.uid in desk.books.pods
+    assert pod.uid in desk.state.pods
     assert "Point --cgroup-root" in desk.warnings()
 
 
@@ -146,7 +146,7 @@ def test_an_unknown_kubelet_checkpoint_is_a_clear_error_and_releases_nothing(des
     with pytest.raises(NearfitError, match=r"not in the shape that Kubernetes 1\.31 to 1\.\d+ writes"):
         desk.kubelet.start_containers(pod)
     desk.tick()
-    assert pod.uid in desk.books.pods
+    assert pod.uid in desk.state.pods
 
 
 def test_the_reconciler_puts_back_the_pin_the_spec_and_the_checkpoint(desk):
@@ -199,7 +199,7 @@ def test_a_pod_that_the_memory_manager_pinned_gets_a_gpu_there_and_no_write(desk
     desk.kubelet.start_containers(pod)
     desk.tick(5)
 
-    assert (gpus_of(pod), desk.books.pods[pod.uid].numa, desk.mems(pod)) == ([1], {1: 4 * GIB}, "")
+    assert (gpus_of(pod), desk.state.pods[pod.uid].numa, desk.mems(pod)) == ([1], {1: 4 * GIB}, "")
 
 
 def test_a_gpu_near_the_pods_exclusive_cpus_is_preferred(desk):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from nearfit.model.errors import NearfitError
-from nearfit.node.manager.store import read_books
+from nearfit.node.manager.store import read_state
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.rigs import Desk
 from tests.support.standin import uuid
@@ -101,13 +101,13 @@ class NodeMachine(RuleBasedStateMachine):
     @rule()
     def reconcile(self):
         self.desk.tick(5)
-        books = self.desk.books
+        state = self.desk.state
         # A pod that ended just before a reboot is still in the kubelet's checkpoint, and so is awaited.
-        if awaited := books.pods.keys() - self.desk.kubelet.pods.keys():
-            assert all(books.pods[pod].boot_id != books.boot_id for pod in awaited)
+        if awaited := state.pods.keys() - self.desk.kubelet.pods.keys():
+            assert all(state.pods[pod].boot_id != state.boot_id for pod in awaited)
             self.desk.tick(300)
-        assert self.desk.books.pods.keys() <= self.desk.kubelet.pods.keys()
-        assert read_books(self.desk.host.state).pods == self.desk.books.pods
+        assert self.desk.state.pods.keys() <= self.desk.kubelet.pods.keys()
+        assert read_state(self.desk.host.state).pods == self.desk.state.pods
 
     @rule(damaged=st.booleans())
     def crash_and_reload(self, damaged):
@@ -148,10 +148,10 @@ class NodeMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_grant_is_lost(self):
-        for books in (self.desk.books, read_books(self.desk.host.state)):
+        for state in (self.desk.state, read_state(self.desk.host.state)):
             for pod, envs in self.told.items():
                 assert {
-                    held.container: (",".join(held.gpus), held.memory) for held in books.pods[pod].slices
+                    held.container: (",".join(held.gpus), held.memory) for held in state.pods[pod].slices
                 } == {
                     name: (env["NVIDIA_VISIBLE_DEVICES"], int(env["NEARFIT_GPU_MEMORY_BYTES"]))
                     for name, env in envs.items()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nearfit.node.frontends.deviceplugin.device_lists import LARGEST_LIST, Item, Offer, encoded_size
+from nearfit.node.frontends.deviceplugin.device_lists import LARGEST_LIST, DeviceList, Item, encoded_size
 from nearfit.node.frontends.deviceplugin.servicers import listing
 from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit
@@ -36,7 +36,7 @@ def test_eight_large_gpus_and_terabytes_of_memory_fit_the_kubelets_limit(rig):
 
 @pytest.mark.parametrize("count", [0, 1, 10, 11, 1234])
 def test_a_list_is_measured_exactly_before_it_is_built(count):
-    offer = Offer({f"mem-{number}": Item(healthy=False) for number in range(count)})
+    offer = DeviceList({f"mem-{number}": Item(healthy=False) for number in range(count)})
     assert encoded_size("mem", count) == listing(offer).ByteSize()
 
 
@@ -206,4 +206,4 @@ def test_an_affinity_for_several_nodes_counts_only_if_one_has_cpus(desk):
         device = desk.source.census.devices[index]
         desk.source.census.devices[index] = type(device)(index, device.uuid, "", GIB, near_nodes=near)
     desk.start()
-    assert [found.numa for found in desk.books.machine.gpus] == [None, 1]
+    assert [found.numa for found in desk.state.machine.gpus] == [None, 1]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nearfit.kubelet.manager_state import Managers
+from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.model.errors import NearfitError
 
 BLOCKS = {node: [{"numaAffinity": [node], "type": "memory", "size": 1 << 30}] for node in (0, 1)}
@@ -29,7 +29,7 @@ FORMS = {
 def test_containers_and_pod_level_entries_are_read(tmp_path, form):
     (tmp_path / "memory_manager_state").write_text(json.dumps(FORMS[form](MEMORY)))
     (tmp_path / "cpu_manager_state").write_text(json.dumps(FORMS[form](CPUS)))
-    managers, pods = Managers(tmp_path), ("plain", "pod-level", "empty", "other")
+    managers, pods = KubeletManagerState(tmp_path), ("plain", "pod-level", "empty", "other")
 
     assert managers.pins_memory()
     assert [managers.pinned_nodes(pod) for pod in pods] == [{0}, {1}, set(), set()]
@@ -42,4 +42,4 @@ def test_an_unknown_shape_names_the_file_and_the_supported_versions(tmp_path, st
     with pytest.raises(
         NearfitError, match=r"memory_manager_state is not in the shape that Kubernetes 1\.31 to"
     ):
-        Managers(tmp_path).pinned_nodes("plain")
+        KubeletManagerState(tmp_path).pinned_nodes("plain")

@@ -13,7 +13,7 @@ from nearfit.kube import events
 from nearfit.kube.actions import Event
 from nearfit.kube.pods import NodePods
 from nearfit.model.names import BOOKS
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 from nearfit.simulation.kubelet import NotStarted
 from tests.support.api_server import NODE
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
@@ -96,8 +96,8 @@ def test_events_wait_out_a_failing_server_and_are_dropped_if_forbidden(rig, api)
 
 
 def test_the_queue_of_events_is_bounded(api_server):
-    meters = Meters()
-    box = events.Outbox(NodePods.find(api_server.env, meters))
+    meters = Metrics()
+    box = events.EventRecorder(NodePods.find(api_server.env, meters))
     for _ in range(events.MOST_WAITING + 3):
         box.post(None, Event("Reason", "message"))
     assert meters.dropped_events == {(): 3}
@@ -259,11 +259,11 @@ def test_a_pod_is_not_placed_while_it_is_being_evicted_and_is_if_that_fails(rig,
     with pytest.raises(NotStarted):
         rig.kubelet.start_containers(waiter)
     api.answering.set()
-    eventually(lambda: {grant["pod"] for grant in node.status()["grants"]} == {"b", "waiter"})
+    eventually(lambda: {allocation["pod"] for allocation in node.status()["grants"]} == {"b", "waiter"})
 
 
 def test_a_watch_that_keeps_failing_is_tried_ever_more_slowly(api_server):
-    meters = Meters()
+    meters = Metrics()
     pods = NodePods.find(api_server.env, meters)
     pods.start()
     eventually(lambda: pods.is_current)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from nearfit.host.gpus import Census, Device
+from nearfit.host.gpus import Device, DeviceInventory
 from nearfit.model.errors import NearfitError
 from nearfit.node.manager.manager import Refused
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
@@ -33,7 +33,7 @@ def test_a_lost_checkpoint_is_rebuilt_exactly(desk, damage):
     desk.run("a", {MEMORY: 38, PERCENT: 50, COUNT: 2, HOST: 33})
     desk.run("memory", {HOST: 5})
     desk.kubelet.start_containers(desk.kubelet.admit("b", {"x": {MEMORY: 20}}, {"init": {MEMORY: 30}}))
-    before, content = desk.books, path.read_bytes()
+    before, content = desk.state, path.read_bytes()
     if damage == "missing":
         path.unlink()
     else:
@@ -41,7 +41,7 @@ def test_a_lost_checkpoint_is_rebuilt_exactly(desk, damage):
 
     desk.start()
 
-    assert desk.books == before
+    assert desk.state == before
     if damage in DAMAGE:
         [aside] = desk.host.state.glob("checkpoint.json.damaged-*")
         assert aside.read_bytes() == DAMAGE[damage](content)
@@ -56,7 +56,7 @@ def test_the_specs_alone_are_enough_to_rebuild_from(desk):
 
     desk.start()
 
-    assert (desk.books.load(uuid(0)).memory, desk.books.numa_assigned[0]) == (70 * GIB, 8 * GIB)
+    assert (desk.state.load(uuid(0)).memory, desk.state.numa_assigned[0]) == (70 * GIB, 8 * GIB)
     desk.kubelet.write_checkpoint()
     desk.kubelet.start_containers(pod)
     assert gpus_of(pod) == [0]
@@ -70,7 +70,7 @@ def test_with_every_record_lost_no_gpu_looks_free_until_the_pod_ends(desk):
 
     for _ in range(2):
         desk.start()
-        assert all(running.uid in gpu.withheld for gpu in desk.books.machine.gpus)
+        assert all(running.uid in gpu.cordoned for gpu in desk.state.machine.gpus)
         assert len(desk.kubelet.healthy(MEMORY)) == 140
         with pytest.raises(Refused, match=f"what pod {running.uid} holds was lost"):
             desk.kubelet.start_containers(admitted)
@@ -87,7 +87,7 @@ def test_with_every_record_lost_a_pod_that_restarts_is_placed_anew(desk):
 
     desk.kubelet.start_containers(pod)
 
-    assert (list(desk.books.pods), desk.books.unaccounted) == ([pod.uid], frozenset())
+    assert (list(desk.state.pods), desk.state.unaccounted) == ([pod.uid], frozenset())
 
 
 def test_after_a_reboot_pods_get_their_old_places_in_any_order(desk):
@@ -106,7 +106,7 @@ def test_after_a_reboot_pods_get_their_old_places_in_any_order(desk):
     assert [(gpus_of(pod), desk.mems(pod)) for pod in pods] == places
     desk.kubelet.delete(pods[0])
     desk.tick()
-    assert len(desk.books.pods) == 3
+    assert len(desk.state.pods) == 3
 
 
 def test_after_a_reboot_grants_end_with_the_kubelets_record_or_the_grace(desk):
@@ -120,9 +120,9 @@ def test_after_a_reboot_grants_end_with_the_kubelets_record_or_the_grace(desk):
     del desk.kubelet.pods[failed.uid]
     desk.kubelet.write_checkpoint()
     desk.tick(299)
-    assert (list(desk.books.pods), len(desk.books.whole)) == ([absent.uid], 1)
+    assert (list(desk.state.pods), len(desk.state.whole)) == ([absent.uid], 1)
     desk.tick(2)
-    assert (desk.books.pods, desk.books.whole) == ({}, ())
+    assert (desk.state.pods, desk.state.whole) == ({}, ())
 
 
 def test_after_a_reboot_held_ids_are_healthy_before_the_driver_is_up(desk):
@@ -164,7 +164,7 @@ def test_totals_come_from_the_machine_and_a_shrunken_node_admits_nothing(desk):
     desk.start()
     desk.bring_back(pod)
 
-    assert desk.books.machine.node[0].total < 65 * GIB
+    assert desk.state.machine.node[0].total < 65 * GIB
     assert (desk.mems(pod), desk.mems(desk.run("b", {MEMORY: 10, HOST: 1}))) == ("0", "1")
     assert "NUMA node 0 has 64 GiB granted but now offers 63.9" in desk.warnings()
     assert set(pod.held["main"][HOST][0]) <= set(desk.kubelet.healthy(HOST))
@@ -185,7 +185,10 @@ def test_a_gpu_moved_between_pools_is_offered_only_once_it_is_empty(desk):
 
 
 def without_driver(desk):
-    census, desk.source.census = desk.source.census, Census(error="NVML did not start: Driver Not Loaded")
+    census, desk.source.census = (
+        desk.source.census,
+        DeviceInventory(error="NVML did not start: Driver Not Loaded"),
+    )
     return census
 
 
@@ -210,7 +213,7 @@ def test_after_a_reboot_a_container_waits_for_the_driver(desk, survives):
 
 def test_while_the_driver_is_away_what_was_known_of_a_gpu_holds(desk):
     desk.numa((0, 129, "0-3", [10]))
-    desk.source.census = Census(1, {0: Device(0, uuid(0), "Unified", None)})
+    desk.source.census = DeviceInventory(1, {0: Device(0, uuid(0), "Unified", None)})
     desk.start(unified_gpu_memory="96Gi")
     pod = desk.run("a", {MEMORY: 96})
     spec = next(desk.host.cdi.iterdir()).read_bytes()
@@ -243,4 +246,4 @@ def test_without_logs_a_running_pod_stays_suspect_and_one_that_never_ran_clears_
     with pytest.raises(Refused):
         desk.kubelet.start_containers(waiter)
 
-    assert desk.books.unaccounted == {running.uid}
+    assert desk.state.unaccounted == {running.uid}

@@ -8,8 +8,8 @@ import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.config.settings import load_settings
-from nearfit.kubelet.device_checkpoint import assignments_file
-from nearfit.node.frontends.deviceplugin.conflicts import Rivals
+from nearfit.kubelet.device_checkpoint import device_checkpoint_file
+from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
 from nearfit.simulation.kubelet import Connection, Pod
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
@@ -97,13 +97,13 @@ def test_a_rival_under_another_name_costs_only_the_whole_gpus_that_it_sells(desk
 
 def test_whole_gpus_that_we_list_or_have_just_withdrawn_are_not_another_plugins(desk):
     desk.start()
-    rivals = Rivals(load_settings(desk.flags, {}))
+    rivals = ConflictDetector(load_settings(desk.flags, {}))
 
     def find(registered, listed):
         devices = [api.Device(ID=uuid(index), health="Healthy") for index in registered]
         desk.kubelet.plugins[WHOLE] = Connection(None, None, None, devices)
         desk.kubelet.write_checkpoint()
-        return rivals.find(desk.books.machine, assignments_file(desk.host.plugins).read(), listed)
+        return rivals.find(desk.state.machine, device_checkpoint_file(desk.host.plugins).read(), listed)
 
     with listening(desk.host.plugins / "rdma.sock"):
         assert find([0], {uuid(0)}) is None

@@ -133,7 +133,7 @@ def test_a_slow_systemd_is_not_waited_for_pod_after_pod(desk, systemd, monkeypat
 
 def bound_pod_pins(desk):
     pins = BoundPodPins(desk.host.root / "proc/1/root", Cgroups(desk.host.root / "cgroup"))
-    return lambda: list(pins.apply(desk.books))
+    return lambda: list(pins.apply(desk.state))
 
 
 def test_a_pod_is_pinned_in_systemd_for_as_long_as_qrm_has_bound_it(desk, systemd):
@@ -150,7 +150,7 @@ def test_a_pod_is_pinned_in_systemd_for_as_long_as_qrm_has_bound_it(desk, system
     assert [mems_after_reapplying(desk, systemd, pod) for pod in (bound, shared)] == ["1", ""]
     assert (apply(), systemd.connections) == ([], 2)
 
-    desk.keeper.commit(remove(desk.books, bound.uid))
+    desk.manager.commit(remove(desk.state, bound.uid))
     apply()
     assert mems_after_reapplying(desk, systemd, bound) == "0,1"
     assert (apply(), systemd.connections) == ([], 3)
@@ -164,7 +164,7 @@ def test_the_device_plugins_pin_stays_when_qrm_removes_the_pod(desk, systemd):
     admit_at_desk(desk, pod.uid, BOUND, [int(pinned)])
     apply()
 
-    desk.keeper.commit(remove(desk.books, pod.uid))
+    desk.manager.commit(remove(desk.state, pod.uid))
     apply()
 
     assert mems_after_reapplying(desk, systemd, pod) == pinned

@@ -11,7 +11,7 @@ from nearfit.kube.pods import NodePods
 from nearfit.model.request import MOST_ANNOTATIONS
 from nearfit.model.units import MIB
 from nearfit.node.manager.manager import Refused
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 from nearfit.scheduler.api_objects import read_pod
 from tests.support.node import MEMORY
 from tests.support.scheduler import stored_pod
@@ -31,7 +31,7 @@ def pod_object(uid, name, containers=("main",), init=(), phase="Pending", **meta
 @pytest.fixture
 def follow(api_server, desk):
     def follow(labels=()):
-        pods = NodePods.find(api_server.env, Meters(), desk.host.root / "log", labels)
+        pods = NodePods.find(api_server.env, Metrics(), desk.host.root / "log", labels)
         pods.start()
         eventually(lambda: pods.is_current)
         return pods
@@ -59,7 +59,7 @@ def test_a_pod_that_claims_to_mirror_another_changes_nothing_about_it(desk, api_
         deliver(api_server, pods, "forged", found)
         with pytest.raises(Refused, match="70 GiB"):
             desk.kubelet.start_containers(pod)
-        assert (pods.get(pod.uid).api_uid, desk.books.pods) == (pod.uid, {})
+        assert (pods.get(pod.uid).api_uid, desk.state.pods) == (pod.uid, {})
 
 
 def test_a_forged_mirror_does_not_stand_in_for_a_pod_that_is_not_seen_yet(desk, api_server, follow):
@@ -104,7 +104,7 @@ def test_too_many_annotations_stop_only_their_own_pod(desk, api_server, follow):
     with pytest.raises(Refused, match=f"more than {MOST_ANNOTATIONS} annotations"):
         desk.kubelet.start_containers(greedy)
     desk.kubelet.start_containers(modest)
-    assert list(desk.books.pods) == [modest.uid]
+    assert list(desk.state.pods) == [modest.uid]
 
 
 def test_finished_pods_and_unused_labels_take_little_memory(api_server, follow):

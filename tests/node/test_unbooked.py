@@ -47,11 +47,11 @@ def test_a_waiter_is_told_of_the_use_and_placed_when_it_ends_with_no_write_meanw
     desk.used = {uuid(0): MemoryUse(60 * GIB, {small.uid: 60 * GIB})}
     desk.tick()
     assert (desk.host.state / "checkpoint.json").stat().st_mtime_ns == written
-    assert annotation.decode(annotation.encode(desk.books, 0)).books.load(uuid(0)).memory == 60 * GIB
+    assert annotation.decode(annotation.encode(desk.state, 0)).state.load(uuid(0)).memory == 60 * GIB
 
     desk.used = {uuid(0): MemoryUse(30 * GIB, {small.uid: 30 * GIB})}
     desk.tick()
-    assert large.uid in desk.books.pods
+    assert large.uid in desk.state.pods
 
 
 def test_one_pods_idle_slice_does_not_cover_anothers_overrun(desk):
@@ -61,7 +61,7 @@ def test_one_pods_idle_slice_does_not_cover_anothers_overrun(desk):
     greedy = desk.run("greedy", {MEMORY: 10})
     desk.used = {uuid(0): MemoryUse(30 * GIB, {greedy.uid: 30 * GIB})}
     desk.tick()
-    assert desk.books.load(uuid(0)).memory == 70 * GIB
+    assert desk.state.load(uuid(0)).memory == 70 * GIB
 
 
 def test_neither_a_display_server_nor_a_reading_of_an_ended_pod_costs_any_room(desk):
@@ -80,4 +80,4 @@ def test_use_that_fits_beyond_the_last_whole_gib_costs_no_room(desk, used, lost)
     desk.start()
     desk.used = {uuid(0): MemoryUse(used, {None: used}, free=80 * GIB + 600 * MIB - used)}
     desk.tick()
-    assert desk.books.load(uuid(0)).memory == lost
+    assert desk.state.load(uuid(0)).memory == lost

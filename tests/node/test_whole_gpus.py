@@ -30,7 +30,7 @@ def is_held_back(desk, pod):
 
 
 def holders(desk):
-    return {grant.pod for grant in desk.books.whole}
+    return {allocation.pod for allocation in desk.state.whole}
 
 
 def prefer(desk, *indexes):
@@ -56,14 +56,14 @@ def test_a_newcomer_waits_until_a_force_deleted_pod_has_ended(desk, lingering, a
     new = desk.kubelet.admit("new", {"main": ask})
     desk.tick(60) if meanwhile == "nothing" else desk.start()
     assert is_held_back(desk, new)
-    assert f"pod {lingering.uid} still has processes on GPU 0" in desk.books.all_waiting[new.uid]
+    assert f"pod {lingering.uid} still has processes on GPU 0" in desk.state.all_waiting[new.uid]
     assert holders(desk) == {lingering.uid}
 
     desk.host.remove_pod(lingering.uid)
     desk.tick()
 
     assert not is_held_back(desk, new)
-    assert (gpus_of(new), holders(desk), desk.books.all_waiting) == ([0], {new.uid}, {})
+    assert (gpus_of(new), holders(desk), desk.state.all_waiting) == ([0], {new.uid}, {})
 
 
 def test_a_gate_stays_open_while_we_are_down_comes_back_if_deleted_and_goes_with_its_pod(desk, lingering):

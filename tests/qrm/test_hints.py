@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nearfit.model.machine import Machine, NumaNode
 from nearfit.model.qrm import Entry, Level, Role
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.placement.qrm.hints import hints
 from nearfit.placement.qrm.request import NoRoom, Request
 from nearfit.placement.qrm.subsets import MOST_HINTS
@@ -21,10 +21,10 @@ def ask(sizes, per_socket, charges, need, *, exclusive=True):
     held = Entry(
         "", "", Role.MAIN, Level.SHARED, binding=True, charges={2 * i: n for i, n in enumerate(charges) if n}
     )
-    books = Books(Machine(numa=nodes), qrm={"other": {"main": held}})
+    state = NodeState(Machine(numa=nodes), qrm={"other": {"main": held}})
     entry = Entry("", "", Role.MAIN, Level.DEDICATED, binding=True, exclusive=exclusive, quantity=need)
     try:
-        found = hints(books, Request("new", "main", entry, need))
+        found = hints(state, Request("new", "main", entry, need))
     except NoRoom:
         return []
     return [(tuple(node // 2 for node in nodes), len(nodes) == found.preferred_size) for nodes in found.sets]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nearfit.config.settings import load_settings
 from nearfit.formats import checkpoint
 from nearfit.model.errors import NearfitError
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.node.frontends.qrm.katalyst import take_over
 from tests.support.mutation import mutate
 from tests.support.node import nearfit
@@ -130,10 +130,11 @@ def test_after_a_spell_back_on_katalyst_both_sides_pods_are_kept(rig, state):
 def test_any_nonsense_is_imported_or_refused_and_what_is_imported_can_be_stored(tmp_path, data):
     (path := tmp_path / "state").write_bytes(mutate(data, json.loads(sample("0.5.34"))))
     try:
-        books = take_over(
-            Books(), load_settings({"katalyst-state": str(path), "skip-memory-state-corruption": "true"}, {})
+        state = take_over(
+            NodeState(),
+            load_settings({"katalyst-state": str(path), "skip-memory-state-corruption": "true"}, {}),
         )
     except NearfitError as error:
         assert str(error).isprintable()
     else:
-        assert checkpoint.decode(checkpoint.encode(books)).qrm == books.qrm
+        assert checkpoint.decode(checkpoint.encode(state)).qrm == state.qrm

@@ -15,9 +15,9 @@ from nearfit._proto.qrm import api_pb2 as api
 from nearfit.formats import checkpoint
 from nearfit.model.errors import NearfitError
 from nearfit.model.qrm import Entry, Knob, Level, Role
-from nearfit.model.state import Books
-from nearfit.node.frontends.qrm.reconciler import Upkeep
-from nearfit.node.manager.pod_snapshot import Sighting
+from nearfit.model.state import NodeState
+from nearfit.node.frontends.qrm.reconciler import QrmReconciler
+from nearfit.node.manager.pod_snapshot import PodSnapshot
 from nearfit.placement.qrm.policy import allocate
 from nearfit.placement.qrm.request import Request
 from tests.support.node import GIB
@@ -97,7 +97,9 @@ def test_churn_and_kills_lose_no_grant_and_oversell_no_node(rig):
         doubtful.clear()
         now = caller.reconcile()
         bound = {
-            pod: grant for pod, (grant, annotations) in told.items() if annotations in (BOUND, EXCLUSIVE)
+            pod: allocation
+            for pod, (allocation, annotations) in told.items()
+            if annotations in (BOUND, EXCLUSIVE)
         }
         assert now.keys() == {f"{pod}/main" for pod in told}
         assert {pod: now[f"{pod}/main"] for pod in bound} == bound
@@ -131,23 +133,23 @@ def test_a_damaged_checkpoint_loses_no_grant(rig, damage):
 
 def test_the_stored_sample_opens_whole():
     content = (Path(__file__).parents[1] / "fixtures/checkpoint-1-qrm.json").read_bytes()
-    books = checkpoint.decode(content)
+    state = checkpoint.decode(content)
     knobs = {
         "high": Knob("1G", "memory", {"v2": "memory.high"}),
         "oom": Knob("500", oci_property="OomScoreAdj"),
     }
-    assert books.qrm["web"] == {
+    assert state.qrm["web"] == {
         "main": Entry("default", "web", Role.MAIN, Level.SHARED, quantity=GIB, follows_spec=True, knobs=knobs)
     }
-    assert books.qrm["train"]["main"] == Entry(
+    assert state.qrm["train"]["main"] == Entry(
         "default", "train", Role.MAIN, Level.DEDICATED, True, True, 14 * GIB, {2: 7 * GIB, 10: 7 * GIB}
     )
-    assert (len(books.imported), books.boot_id, books.machine.gpus[0].incident) == (
+    assert (len(state.imported), state.boot_id, state.machine.gpus[0].incident) == (
         64,
         "boot-1",
         "it raised Xid 48",
     )
-    assert checkpoint.encode(books) == content
+    assert checkpoint.encode(state) == content
 
 
 def test_one_write_for_each_change_and_none_otherwise(rig):
@@ -193,20 +195,22 @@ def test_the_grace_of_a_pod_starts_again_with_each_allocate(rig):
 
 
 def test_no_pod_is_residual_while_it_may_come_back_from_a_reboot():
-    books = Books(boot_id="old", qrm={"a": {"main": Entry("default", "a", Role.MAIN, Level.SHARED)}})
-    upkeep = Upkeep(10, {})
+    state = NodeState(boot_id="old", qrm={"a": {"main": Entry("default", "a", Role.MAIN, Level.SHARED)}})
+    upkeep = QrmReconciler(10, {})
     looks = [(0, True), (100, True), (200, False)]
-    after = [upkeep.apply(books, Sighting({}, None, "new", in_grace, None), now) for now, in_grace in looks]
+    after = [
+        upkeep.apply(state, PodSnapshot({}, None, "new", in_grace, None), now) for now, in_grace in looks
+    ]
     assert [len(found.qrm) for found in after] == [1, 1, 0]
 
 
 def test_a_container_past_the_limit_is_refused():
     entry = Entry("default", "a", Role.MAIN, Level.RECLAIMED)
-    books = allocate(
-        Books(qrm={str(n): {"main": entry} for n in range(4095)}), Request("a", "main", entry, 0)
-    ).books
+    state = allocate(
+        NodeState(qrm={str(n): {"main": entry} for n in range(4095)}), Request("a", "main", entry, 0)
+    ).state
     with pytest.raises(NearfitError, match="4096 containers, which is the limit"):
-        allocate(books, Request("b", "main", entry, 0))
+        allocate(state, Request("b", "main", entry, 0))
 
 
 def test_a_resize_that_turns_exclusive_needs_the_node_to_itself(rig):

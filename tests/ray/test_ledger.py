@@ -9,13 +9,13 @@ from pytest import approx
 
 from nearfit.ray import series
 from nearfit.ray.holdings import read_node, read_pod
-from nearfit.ray.ledger import MOST_IDLE_NAMESPACES, Ledger
+from nearfit.ray.ledger import MOST_IDLE_NAMESPACES, UsageTracker
 from nearfit.ray.objects import Name, read_object
 from nearfit.ray.records import RESULTS
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, samples
 from tests.support.ray import condition, pod_labels, stamp, stored
 from tests.support.scheduler import node_object, stored_pod
-from tests.support.values import ask, demand, filled, machine
+from tests.support.values import ask, filled, machine, request
 
 DURATION = "kuberay_job_execution_duration_seconds"
 SECONDS, WAIT = "ray_gpu_assigned_seconds_total", "ray_gpu_wait_seconds_total"
@@ -23,7 +23,7 @@ SECONDS, WAIT = "ray_gpu_assigned_seconds_total", "ray_gpu_wait_seconds_total"
 
 class Scene:
     def __init__(self, now=1000):
-        self.now, self.ledger = now, Ledger(now)
+        self.now, self.tracker = now, UsageTracker(now)
         allocatable = {MEMORY: "160", PERCENT: "200"}
         self.node(
             {
@@ -33,14 +33,14 @@ class Scene:
         )
 
     def node(self, found):
-        self.ledger.nodes["n"] = read_node(json.dumps(found))
+        self.tracker.nodes["n"] = read_node(json.dumps(found))
 
     def put(self, kind, name, status=None, is_news=True, **fields):
         found = read_object(kind, json.dumps(stored(kind, name, status, **fields)))
-        self.ledger.set_object(found, self.now, is_news=is_news)
+        self.tracker.set_object(found, self.now, is_news=is_news)
 
     def delete(self, kind, name, namespace="default"):
-        del self.ledger.records[Name(namespace, kind, name)]
+        del self.tracker.records[Name(namespace, kind, name)]
 
     def pod(self, name, cluster, limits, created=None, bound=0, phase="Running", ran=None, **metadata):
         """`bound` is so long after its creation; None if it is not."""
@@ -55,16 +55,16 @@ class Scene:
         }
         run = {"running": {"startedAt": stamp(ran)}} if ran else {}
         found["status"]["containerStatuses"] = [{"name": "main", "state": run}]
-        self.ledger.set_pod(read_pod(json.dumps(found)))
+        self.tracker.set_pod(read_pod(json.dumps(found)))
 
     def wait(self, seconds):
         self.now += seconds
-        self.ledger.count(self.now)
+        self.tracker.count(self.now)
 
     def __call__(self, name, *keys):
         self.wait(0)
         pieces = (
-            render(self.ledger) for render in (series.of_kuberay, series.of_objects, series.of_namespaces)
+            render(self.tracker) for render in (series.of_kuberay, series.of_objects, series.of_namespaces)
         )
         return samples("".join(piece for some in pieces for piece in some), name, *keys or ["name"])
 
@@ -104,10 +104,10 @@ def test_waits_overlap_and_include_the_time_on_the_node(scene):
     scene.pod("head", "c", {}, bound=None)
     scene.wait(30)
     assert (scene("ray_pods_waiting"), scene(WAIT)) == ({"c": 2}, {"c": 30})
-    del scene.ledger.pods["pod-1"]
+    del scene.tracker.pods["pod-1"]
     scene.pod("pod-0", "c", {MEMORY: 10}, created=1000, bound=30, phase="Pending")
     scene.wait(20)
-    scene.node(node_object("n", filled(machine([(40, 0), (80, 0)]), demand(ask(10)))))
+    scene.node(node_object("n", filled(machine([(40, 0), (80, 0)]), request(ask(10)))))
     scene.wait(40)
     assert (scene(WAIT), scene(SECONDS)) == ({"c": 50}, {"c": 10})
     assert scene("ray_namespace_gpu_wait_seconds_total", "namespace") == {"default": 50}
@@ -127,7 +127,7 @@ def test_after_a_restart_an_objects_counters_are_rebuilt_and_the_totals_start_at
 
 def test_a_restart_finds_again_a_wait_on_the_node_and_when_each_borrower_came():
     scene, borrowing = Scene(now=2000), {"spec": {"clusterSelector": {"ray.io/cluster": "c"}}}
-    scene.node(node_object("n", filled(machine([(40, 0)]), demand(ask(20)))))
+    scene.node(node_object("n", filled(machine([(40, 0)]), request(ask(20)))))
     scene.put("RayJob", "owner", running(state="Complete"), is_news=False)
     scene.put("RayCluster", "c", made_by=("RayJob", "owner"))
     scene.put("RayJob", "first", running(1500), **borrowing)

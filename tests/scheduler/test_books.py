@@ -10,49 +10,51 @@ import pytest
 from nearfit.formats.annotation import decode, encode
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Pool
-from nearfit.model.state import Books, WholeGrant
+from nearfit.model.state import NodeState, WholeGrant
 from nearfit.placement.fit import place
 from nearfit.scheduler.framework.cluster import Promise
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
 from tests.support.scheduling import best, cluster_of, node, pod, ranking
-from tests.support.values import ask, demand, filled, machine, where
+from tests.support.values import ask, filled, machine, request, where
 
 SAMPLE = Path(__file__).parents[1] / "fixtures/books-1.json"
 
 
 def holding(empty, *pods):
     """The node, once it has placed these and published."""
-    books = empty.books
+    state = empty.state
     for one in pods:
-        books = books.with_grant(place(books, one.demand()))
-    return replace(empty, books=books)
+        state = state.with_allocation(place(state, one.request()))
+    return replace(empty, state=state)
 
 
 def reserve(cluster, new, expires=30):
     [name] = cluster.nodes
-    cluster.reserve(new, name, cluster.view(name).fit(new, new.demand()), expires)
+    cluster.reserve(new, name, cluster.view(name).fit(new, new.request()), expires)
 
 
 def test_format_1_opens_whole():
-    books, published = decode(SAMPLE.read_text())
+    state, published = decode(SAMPLE.read_text())
 
-    assert json.loads(encode(books, published)) == json.loads(SAMPLE.read_text())
-    assert (published, books.load("GPU-0")[:2], books.held_whole) == (1798200000, (6 * GIB, 25), {"GPU-2"})
-    assert (books.numa_free, books.machine.links["GPU-0"]) == ({0: 60 * GIB, 1: 0}, {"GPU-1": 450})
-    assert books.machine.gpu["GPU-1"].unavailable == "Xid 79"
+    assert json.loads(encode(state, published)) == json.loads(SAMPLE.read_text())
+    assert (published, state.load("GPU-0")[:2], state.held_whole) == (1798200000, (6 * GIB, 25), {"GPU-2"})
+    assert (state.numa_free, state.machine.links["GPU-0"]) == ({0: 60 * GIB, 1: 0}, {"GPU-1": 450})
+    assert state.machine.gpu["GPU-1"].unavailable == "Xid 79"
 
 
 def test_published_books_give_the_same_placements():
     chance = random.Random(1)
     on = machine([(8, 0), (8, 0), (12, 1), (12, None)], {0: 9, 1: 9, 2: 20}, {(0, 2): 450, (1, 3): 100})
     for _ in range(100):
-        books = filled(on, demand(ask(3, 50, host=2, name="a"), ask(4, name="b"), phases=["a", "b"]))
+        state = filled(
+            on, request(ask(3, 50, host=2, name="a"), ask(4, name="b"), concurrency_groups=["a", "b"])
+        )
         for number in range(6):
             wanted = ask(chance.randint(0, 8), 0, chance.randint(1, 2), chance.randint(1, 8))
-            new = demand(wanted, pod=str(number), numa=chance.choice(["required", "preferred"]))
-            outcome = place(books, new)
-            assert place(decode(encode(books, 0)).books, new) == outcome
-            books = books.with_grant(outcome) if hasattr(outcome, "slices") else books
+            new = request(wanted, pod=str(number), numa=chance.choice(["required", "preferred"]))
+            outcome = place(state, new)
+            assert place(decode(encode(state, 0)).state, new) == outcome
+            state = state.with_allocation(outcome) if hasattr(outcome, "slices") else state
 
 
 @pytest.mark.parametrize(
@@ -73,8 +75,8 @@ def test_bad_books_are_refused_with_the_cause(old, new, cause):
 
 def test_memory_in_use_beyond_the_grants_is_published_and_counts_as_taken():
     empty = node("a", [8, 8])
-    overrun = replace(empty.books, unbooked={"GPU-0": 6 * GIB, "GPU-1": 3 * GIB})
-    cluster = cluster_of(replace(empty, books=decode(encode(overrun, 0)).books))
+    overrun = replace(empty.state, unallocated_use={"GPU-0": 6 * GIB, "GPU-1": 3 * GIB})
+    cluster = cluster_of(replace(empty, state=decode(encode(overrun, 0)).state))
     assert [best(cluster, pod(gib=gib)) for gib in (2, 5, 6)] == [("a", [0]), ("a", [1]), None]
 
 
@@ -126,14 +128,14 @@ def test_the_node_is_right_where_it_differs_from_the_plan():
 
 
 def test_a_plan_that_does_not_fit_or_cannot_be_read_leaves_the_choice_to_the_node():
-    books = filled(machine([(8, 0), (8, 0), (8, 0)]), demand(ask(6)))
+    state = filled(machine([(8, 0), (8, 0), (8, 0)]), request(ask(6)))
 
     def gpus(plan):
-        return where(place(books, pod(gib=4, wishes={"plan": plan}).demand()))[0]
+        return where(place(state, pod(gib=4, options={"plan": plan}).request()))[0]
 
     plans = ['{"gpus":{"main":["GPU-%s"]},"numa":{}}' % gpu for gpu in (2, 0, 9)]  # noqa: UP031
     assert [gpus(plan) for plan in (*plans, "", "[]", '{"gpus":1}')] == [[2], [1], [1], [1], [1], [1]]
-    assert best(cluster_of(node("a", [8, 8, 8])), pod(gib=4, wishes={"plan": plans[0]})) == ("a", [0])
+    assert best(cluster_of(node("a", [8, 8, 8])), pod(gib=4, options={"plan": plans[0]})) == ("a", [0])
 
 
 def test_other_schedulers_pods_count_before_the_node_has_placed_them():
@@ -153,7 +155,7 @@ def test_containers_are_placed_against_a_running_total():
     cluster = cluster_of(node("a", [8, 4]))
     both = {"x": {MEMORY: 5}, "y": {MEMORY: 5}}
     assert best(cluster, pod(limits=both)) is None
-    assert best(cluster, pod(limits=both, phases=(frozenset("x"), frozenset("y")))) == (
+    assert best(cluster, pod(limits=both, concurrency_groups=(frozenset("x"), frozenset("y")))) == (
         "a",
         {"x": [0], "y": [0]},
     )
@@ -161,8 +163,8 @@ def test_containers_are_placed_against_a_running_total():
 
 def test_room_is_kept_for_a_nominated_pod_from_all_but_higher_priorities():
     cluster, nominee = cluster_of(node("a", [8])), pod("nominee", 5, priority=5)
-    grant = cluster.view("a").fit(nominee, nominee.demand())
-    cluster.nominate("nominee", Promise(nominee.planned("a", grant), grant, 60))
+    allocation = cluster.view("a").fit(nominee, nominee.request())
+    cluster.nominate("nominee", Promise(nominee.planned("a", allocation), allocation, 60))
     fits = [bool(best(cluster, pod(gib=4, priority=priority))) for priority in (4, 5, 6)]
     assert fits == [False, False, True] and best(cluster, nominee) and best(cluster, pod(gib=3))
     cluster.expire(60)
@@ -180,8 +182,8 @@ def test_a_nominee_waits_for_ending_pods_only_while_their_room_will_be_its():
 def test_memory_beside_whole_gpus_is_looked_for_near_those_that_are_free():
     on = machine([(8, 0), (8, 1)], {0: 16, 1: 4})
     on = replace(on, gpus=tuple(replace(gpu, pool=Pool.WHOLE) for gpu in on.gpus))
-    taken = Books(on, whole=(WholeGrant("other", "main", ("GPU-0",)),))
-    cluster = cluster_of(replace(node("a"), books=taken, whole_gpus=1))
+    taken = NodeState(on, whole=(WholeGrant("other", "main", ("GPU-0",)),))
+    cluster = cluster_of(replace(node("a"), state=taken, whole_gpus=1))
     assert list(ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 4}}))) == ["a"]
     assert not ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 8}}))
 

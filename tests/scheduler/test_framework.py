@@ -32,7 +32,7 @@ def test_plugins_run_in_order_and_one_that_skips_is_not_asked_again():
 
 
 def test_a_pods_own_filters_follow_the_profiles_and_run_once():
-    new = pod(gib=1, gpus=2, wishes={"hard-constraints": " linkquality , GpuFit,LinkQuality,"})
+    new = pod(gib=1, gpus=2, options={"hard-constraints": " linkquality , GpuFit,LinkQuality,"})
     filters = [step.split()[1] for step in steps_of(new) if step.startswith("filter")]
     assert filters == ["NodeAffinity", "NodeBooks", "Resources", "GpuFit", "LinkQuality"]
 
@@ -104,7 +104,7 @@ def test_a_plugin_that_fails_or_scores_out_of_range_fails_the_attempt(monkeypatc
     ],
 )
 def test_a_bad_annotation_fails_the_pod_with_the_fix(key, text, cause):
-    status = attempt(cluster_of(), pod(gib=1, wishes={key: text})).status
+    status = attempt(cluster_of(), pod(gib=1, options={key: text})).status
     assert status.code is Code.UNRESOLVABLE and cause in status.message and key in status.message
 
 
@@ -129,9 +129,9 @@ def test_pack_and_spread_choose_the_node_and_the_gpu():
     cluster = cluster_of(node("a", [8, 8]), node("b", [8, 8]), pod("x", 1, on="a/0"), pod("y", 4, on="b/1"))
     assert best(cluster, pod(gib=2), "pack") == ("b", [1])
     assert best(cluster, pod(gib=2), "spread") == ("a", [1])
-    assert best(cluster, pod(gib=2, wishes={"gpu-policy": "spread"})) == ("a", [1])
-    assert best(cluster, pod(gib=2, wishes={"soft-constraints": "Spread:9,Spread:2"}), "pack") == ("a", [1])
-    assert best(cluster, pod(gib=2, wishes={"soft-constraints": "Pack:3,Spread:2"}), "pack") == ("b", [1])
+    assert best(cluster, pod(gib=2, options={"gpu-policy": "spread"})) == ("a", [1])
+    assert best(cluster, pod(gib=2, options={"soft-constraints": "Spread:9,Spread:2"}), "pack") == ("a", [1])
+    assert best(cluster, pod(gib=2, options={"soft-constraints": "Pack:3,Spread:2"}), "pack") == ("b", [1])
 
 
 def test_the_default_leaves_a_remainder_that_the_pods_seen_so_far_can_use():
@@ -152,7 +152,7 @@ def test_link_quality_is_a_score_and_on_request_a_filter():
         node("pcie", [8, 8], links={(0, 1): 30}), node("nvlink", [8] * 3, links={(1, 2): 450, (0, 1): 30})
     )
     assert list(ranking(cluster, pod(gib=8, gpus=2)).items()) == [("nvlink", [1, 2]), ("pcie", [0, 1])]
-    assert ranking(cluster, pod(gib=8, gpus=2, wishes={"hard-constraints": "LinkQuality"})) == {
+    assert ranking(cluster, pod(gib=8, gpus=2, options={"hard-constraints": "LinkQuality"})) == {
         "nvlink": [1, 2]
     }
 
@@ -160,7 +160,7 @@ def test_link_quality_is_a_score_and_on_request_a_filter():
 def test_a_rule_across_nodes_follows_pods_that_are_added_and_removed():
     sibling, new = (
         pod("sibling", 1, on="a", owner="job"),
-        pod(gib=1, owner="job", wishes={"hard-constraints": "SameModel"}),
+        pod(gib=1, owner="job", options={"hard-constraints": "SameModel"}),
     )
     cluster = cluster_of(
         node("a", [8], model="A100"), node("b", [8], model="H100"), node("c", [8], model="A100")
@@ -171,10 +171,10 @@ def test_a_rule_across_nodes_follows_pods_that_are_added_and_removed():
 
     cluster.set_pod(stray := pod("stray", 1, on="b", owner="job"))
     tried, b = attempt(cluster, new), cluster.view("b")
-    assert tried.what_if(b, [stray], tried.cycle.demand) == unschedulable("SameModel")
-    assert not isinstance(tried.what_if(b, [], tried.cycle.demand), Status)
+    assert tried.what_if(b, [stray], tried.cycle.request) == unschedulable("SameModel")
+    assert not isinstance(tried.what_if(b, [], tried.cycle.request), Status)
 
     cluster.remove_pod("stray")
     tried, b = attempt(cluster, new), cluster.view("b")
-    assert tried.what_if(b, [], tried.cycle.demand) == unschedulable("SameModel")
-    assert not isinstance(tried.what_if(b.plus(stray, None), [], tried.cycle.demand), Status)
+    assert tried.what_if(b, [], tried.cycle.request) == unschedulable("SameModel")
+    assert not isinstance(tried.what_if(b.plus(stray, None), [], tried.cycle.request), Status)

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nearfit.model.policies import POLICIES
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.placement.fit import place
 from tests.support.node import HOST, MEMORY
 from tests.support.scheduling import attempt, cluster_of, node, pod
 
 gpus = st.lists(st.tuples(st.sampled_from([4, 6, 8]), st.sampled_from([0, 1, None])), max_size=4)
 machines = st.tuples(gpus, st.fixed_dictionaries({0: st.integers(0, 8), 1: st.integers(1, 8)}))
-wishes = st.fixed_dictionaries(
+options = st.fixed_dictionaries(
     {},
     optional={
         "numa-policy": st.just("preferred"),
@@ -28,7 +28,12 @@ def pods(draw):
     gib = draw(st.integers(0, 6))
     percent = draw(st.sampled_from([0, 0, 40, 60, 100])) if gib else 0
     new = pod(
-        "", gib, percent, draw(st.sampled_from([1, 1, 2])), draw(st.integers(not gib, 5)), wishes=draw(wishes)
+        "",
+        gib,
+        percent,
+        draw(st.sampled_from([1, 1, 2])),
+        draw(st.integers(not gib, 5)),
+        options=draw(options),
     )
     second = draw(st.sampled_from([None, None, {MEMORY: 3}, {HOST: 2}]))
     return replace(new, limits={**new.limits, "second": second}) if second else new
@@ -45,8 +50,8 @@ def test_a_node_is_offered_exactly_when_it_would_place_the_pod_and_it_follows_th
     for number, unnamed in enumerate(arrivals):
         cluster.set_pod(new := replace(unnamed, uid=str(number)))
         table, tried = cluster.table, attempt(cluster, new, policy)
-        books = [table.view(column).books for column in range(len(shapes))]
-        fitting = {n for n, each in enumerate(books) if isinstance(place(each, new.demand()), PodGrant)}
+        state = [table.view(column).state for column in range(len(shapes))]
+        fitting = {n for n, each in enumerate(state) if isinstance(place(each, new.request()), Allocation)}
 
         feasible = tried.filter(table.alive)
         choices = list(tried.choices(feasible))
@@ -54,7 +59,7 @@ def test_a_node_is_offered_exactly_when_it_would_place_the_pod_and_it_follows_th
         assert {column for column, _ in choices} == fitting
         assert not tried.is_exact or set(feasible.nonzero()[0]) == fitting
         assert all(tried.why(column).message for column in set(range(len(shapes))) - fitting)
-        for column, grant in choices:
-            assert place(books[column], new.planned("", grant).demand()) == grant
+        for column, allocation in choices:
+            assert place(state[column], new.planned("", allocation).request()) == allocation
         if choices:
-            cluster.reserve(new, str(choices[0].column), choices[0].grant, 1)
+            cluster.reserve(new, str(choices[0].column), choices[0].allocation, 1)

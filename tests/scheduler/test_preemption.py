@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.scheduler.framework.affinity import Expression
 from nearfit.scheduler.framework.preemption import amend, find_candidate
 from nearfit.scheduler.framework.victims import Budget, Rules
@@ -37,7 +37,7 @@ def test_the_fewest_also_among_many_gpus_and_where_another_placement_spares_some
     assert victims(cluster, pod(gib=8, gpus=4, priority=1)) == ("a", ["last"])
     near = [pod(f"m{n}", host=2, on="a") for n in range(4)]
     cluster = cluster_of(node("a", [8], numa={0: 8, 1: 64}), pod("gpu", 8, on="a"), *near)
-    assert victims(cluster, pod(gib=8, host=8, priority=1, wishes={"numa-policy": "preferred"})) == (
+    assert victims(cluster, pod(gib=8, host=8, priority=1, options={"numa-policy": "preferred"})) == (
         "a",
         ["gpu"],
     )
@@ -148,7 +148,7 @@ def test_the_victims_are_as_few_as_exhaustive_search_finds(running, wanted, gpul
     cluster = cluster_of(node("a", [(8, 0), (8, 0), (8, 1)], numa={0: 8, 1: 8}))
     for number, (sizes, priority) in enumerate(running):
         other = pod(str(number), *sizes, on="a", priority=priority, created=number)
-        if isinstance(cluster.view("a").fit(other, other.demand()), PodGrant):
+        if isinstance(cluster.view("a").fit(other, other.request()), Allocation):
             cluster.set_pod(other)
     view, new = (
         cluster.view("a"),
@@ -157,7 +157,7 @@ def test_the_victims_are_as_few_as_exhaustive_search_finds(running, wanted, gpul
     lower = [uid for uid, other in view.pods.items() if other.priority < 2]
 
     def fits_without(uids):
-        return isinstance(view.minus(uids).fit(new, new.demand()), PodGrant)
+        return isinstance(view.minus(uids).fit(new, new.request()), Allocation)
 
     fewest = next((n for n in range(len(lower) + 1) if any(map(fits_without, combinations(lower, n)))), None)
 

@@ -152,7 +152,7 @@ class Caller:
 def admit_at_desk(desk, uid, *args):
     """Allocates 1 GiB with no socket."""
     read = Reader(load_settings(desk.flags, {}), {}).read(request(uid, 1, *args))
-    desk.keeper.commit(allocate(desk.books, read.request).books)
+    desk.manager.commit(allocate(desk.state, read.request).state)
 
 
 def lay_out(rig, sizes, sockets):

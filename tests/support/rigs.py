@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.config.settings import load_settings
-from nearfit.host.gpus import Census, Device, GpuSource, Reading
+from nearfit.host.gpus import Device, DeviceInventory, GpuSource, Reading
 from nearfit.host.inventory import Inventory
 from nearfit.node.enforcers.driver_cap import Limits
-from nearfit.node.frontends.deviceplugin.device_lists import Offer
+from nearfit.node.frontends.deviceplugin.device_lists import DeviceList
 from nearfit.node.frontends.deviceplugin.servicers import WholeServicer, listing
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
-from nearfit.node.manager.manager import Keeper
-from nearfit.node.manager.store import Ledger
-from nearfit.runtime.metrics import Meters
+from nearfit.node.manager.manager import ResourceManager
+from nearfit.node.manager.store import StateStore
+from nearfit.runtime.metrics import Metrics
 from nearfit.simulation.host import SimulatedHost
 from nearfit.simulation.kubelet import Connection, NotStarted, SimulatedKubelet
 from tests.support import toolkit
@@ -118,7 +118,7 @@ class Desk(_Simulated):
     def __init__(self, root):
         super().__init__(root)
         self.now = 0.0
-        self.ledger = None
+        self.store = None
         self.used = {}
         self.source = GpuSource(1.0)
         self.gpus((80, 0), (80, 1))
@@ -128,7 +128,7 @@ class Desk(_Simulated):
             i: Device(i, uuid(i), "Test", gib * GIB, minor=i, near_nodes=() if node is None else (node,))
             for i, (gib, node) in enumerate(sizes_and_nodes)
         }
-        self.source.census = Census(len(devices), devices)
+        self.source.census = DeviceInventory(len(devices), devices)
         self.faults = {}
 
     def start(self, api=None, **flags):
@@ -136,19 +136,19 @@ class Desk(_Simulated):
         self.stop()
         self.prepare(flags)
         settings = load_settings(self.flags, {})
-        self.ledger = Ledger(settings.state_dir)
+        self.store = StateStore(settings.state_dir)
         inventory = Inventory(settings, self.source, lambda: self.now)
         limits, clock = Limits(settings, self.source), lambda: self.now
-        self.keeper = Keeper(
-            settings, self.ledger, inventory, api, limits, clock, memory_use=lambda: self.used
+        self.manager = ResourceManager(
+            settings, self.store, inventory, api, limits, clock, memory_use=lambda: self.used
         )
-        self.whole = WholeServicer(Meters(), lambda: self.keeper.whole_terms, clock)
+        self.whole = WholeServicer(Metrics(), lambda: self.manager.whole_terms, clock)
         self.tick(0)
 
     def stop(self):
-        if self.ledger:
-            self.ledger.close()
-            self.ledger = None
+        if self.store:
+            self.store.close()
+            self.store = None
 
     def tick(self, seconds=1):
         self.now += seconds
@@ -156,8 +156,8 @@ class Desk(_Simulated):
             d.uuid: Reading(d.uuid, self.now, fault=self.faults.get(i, ""))
             for i, d in self.source.census.devices.items()
         }
-        offers = self.keeper.reconcile()
-        self.whole.publish(offers.get(WHOLE, Offer({})))
+        offers = self.manager.reconcile()
+        self.whole.publish(offers.get(WHOLE, DeviceList({})))
         self.kubelet.plugins = {
             resource: Connection(
                 None,
@@ -177,16 +177,16 @@ class Desk(_Simulated):
             return api.AllocateResponse(container_responses=[reply])
 
         def pre_start(request, timeout):
-            self.keeper.prepare(resource, frozenset(request.devices_ids))
+            self.manager.prepare(resource, frozenset(request.devices_ids))
 
         return SimpleNamespace(Allocate=allocate, PreStartContainer=pre_start)
 
     @property
-    def books(self):
-        return self.ledger.books
+    def state(self):
+        return self.store.state
 
     def warnings(self):
-        return "\n".join(self.keeper.problems.current())
+        return "\n".join(self.manager.conditions.current())
 
     def reboot(self):
         """The kubelet's checkpoint and ours survive. Cgroups, processes and CDI specs do not."""

@@ -13,7 +13,7 @@ import yaml
 
 from nearfit.formats.annotation import encode
 from nearfit.kube.client import ApiServer
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from tests.support.cluster import container, pod
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, Service, nearfit
 from tests.support.waiting import eventually
@@ -51,20 +51,20 @@ class Scheduler(Service):
         return self.post("bind", names | {"Node": node})[1]["Error"]
 
 
-def node_object(name, books, published=None, labels=None, cpu=64):
+def node_object(name, state, published=None, labels=None, cpu=64):
     """`books` may be an empty machine, the annotation's text, or None."""
     room = {"cpu": str(cpu), "memory": "512Gi", "pods": "110"}
-    if books and not isinstance(books, str):
-        books = books if isinstance(books, Books) else Books(books)
-        gpus, numa = books.machine.gpus, books.machine.numa
+    if state and not isinstance(state, str):
+        state = state if isinstance(state, NodeState) else NodeState(state)
+        gpus, numa = state.machine.gpus, state.machine.numa
         totals = {MEMORY: sum(gpu.allocatable for gpu in gpus) // GIB, PERCENT: 100 * len(gpus), COUNT: 1000}
         totals[HOST] = sum(node.allocatable for node in numa) // GIB
         room |= {key: str(total) for key, total in totals.items()}
-        books = encode(books, published or time.time())
+        state = encode(state, published or time.time())
     return {
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": {"name": name, "labels": labels or {}, "annotations": {BOOKS: books} if books else {}},
+        "metadata": {"name": name, "labels": labels or {}, "annotations": {BOOKS: state} if state else {}},
         "status": {"allocatable": room, "capacity": room},
     }
 

@@ -1,7 +1,7 @@
 """Short ways to write the scheduler's values, and to ask its framework. Sizes are in GiB."""
 
 from nearfit.model.policies import DEFAULT_POLICY, POLICIES
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.framework import Attempt, Profile
 from nearfit.scheduler.framework.nodes import Node
@@ -13,16 +13,16 @@ from tests.support.values import machine, where
 def node(name, gpus=(), cpu=64, **options):
     """A GPU is its size, on NUMA node 0, or its size and its NUMA node."""
     gpus = [(gpu, 0) if isinstance(gpu, int) else gpu for gpu in gpus]
-    return Node(name, cpu * 1000, 512 * GIB, books=Books(machine(gpus, **options)))
+    return Node(name, cpu * 1000, 512 * GIB, state=NodeState(machine(gpus, **options)))
 
 
-def pod(name="new", gib=0, percent=0, gpus=1, host=0, cpu=0, on="", wishes=None, **fields):
+def pod(name="new", gib=0, percent=0, gpus=1, host=0, cpu=0, on="", options=None, **fields):
     """`on` is its node, or `node/GPU`."""
     amounts = {MEMORY: gib * gpus, PERCENT: percent * gpus, COUNT: gpus if gib else 0, HOST: host}
     limits = {key: amount for key, amount in amounts.items() if amount}
     where_to, _, gpu = on.partition("/")
-    wishes = (wishes or {}) | ({"gpu-uuid": f"GPU-{gpu}"} if gpu else {})
-    annotations = {f"nearfit.io/{key}": text for key, text in wishes.items()}
+    options = (options or {}) | ({"gpu-uuid": f"GPU-{gpu}"} if gpu else {})
+    annotations = {f"nearfit.io/{key}": text for key, text in options.items()}
     fields = {"limits": {"main": limits} if limits else {}, "annotations": annotations} | fields
     return Pod(name, fields.pop("namespace", "default"), name, where_to, cpu * 1000, **fields)
 
@@ -44,7 +44,10 @@ def ranking(cluster, new, policy=DEFAULT_POLICY):
         tried = attempt(cluster, new, policy)
         assert not tried.status.failed, tried.status
         choices = tried.choices(tried.filter(table.alive))
-        return {table.view(column).node.name: grant and where(grant)[0] for column, grant in choices}
+        return {
+            table.view(column).node.name: allocation and where(allocation)[0]
+            for column, allocation in choices
+        }
 
 
 def best(cluster, new, policy=DEFAULT_POLICY):

@@ -4,8 +4,8 @@ import hashlib
 import re
 
 from nearfit.model.machine import Gpu, Machine, NumaNode
-from nearfit.model.request import Ask, Demand, Wishes
-from nearfit.model.state import Books, PodGrant
+from nearfit.model.request import ContainerRequest, PlacementOptions, PodRequest
+from nearfit.model.state import Allocation, NodeState
 from nearfit.placement.fit import place
 from tests.support.node import GIB
 
@@ -31,28 +31,34 @@ def machine(gpus=(), numa=None, links=None, distances=None, model=""):
 
 
 def ask(gib=0, percent=0, gpus=1, host=0, name="main"):
-    return Ask(name, gpus if gib else 0, gib * GIB, percent, host * GIB)
+    return ContainerRequest(name, gpus if gib else 0, gib * GIB, percent, host * GIB)
 
 
-def demand(*asks, pod="new", phases=(), numa="required", policy="pack", uuids="", **fields):
+def request(
+    *containers, pod="new", concurrency_groups=(), numa="required", policy="pack", uuids="", **fields
+):
     annotations = {"numa-policy": numa, "gpu-policy": policy, "gpu-uuid": uuids}
-    wishes = Wishes.from_annotations({f"nearfit.io/{key}": value for key, value in annotations.items()})
-    return Demand(pod, asks, tuple(map(frozenset, phases)), wishes, **fields)
+    options = PlacementOptions.from_annotations(
+        {f"nearfit.io/{key}": value for key, value in annotations.items()}
+    )
+    return PodRequest(pod, containers, tuple(map(frozenset, concurrency_groups)), options, **fields)
 
 
 def filled(on, *demands):
-    books = Books(on)
+    state = NodeState(on)
     for number, wanted in enumerate(demands):
-        grant = place(books, wanted)
-        assert isinstance(grant, PodGrant), grant
-        books = books.with_grant(PodGrant(f"pod-{number}", grant.slices, grant.numa, grant.phases))
-    return books
+        allocation = place(state, wanted)
+        assert isinstance(allocation, Allocation), allocation
+        state = state.with_allocation(
+            Allocation(f"pod-{number}", allocation.slices, allocation.numa, allocation.concurrency_groups)
+        )
+    return state
 
 
-def where(grant):
-    assert isinstance(grant, PodGrant), grant
-    gpus = {held.container: [int(uuid[4:]) for uuid in held.gpus] for held in grant.slices}
-    return gpus.get("main", gpus), {node: size / GIB for node, size in grant.numa.items()}
+def where(allocation):
+    assert isinstance(allocation, Allocation), allocation
+    gpus = {held.container: [int(uuid[4:]) for uuid in held.gpus] for held in allocation.slices}
+    return gpus.get("main", gpus), {node: size / GIB for node, size in allocation.numa.items()}
 
 
 def signed(content):

@@ -104,7 +104,7 @@ class World:
             )
             used.update({uuid: other.total(MEMORY) * GIB // len(gpus) for uuid in gpus})
         assert all(
-            size <= self.nodes[planned.node].books.machine.gpu[uuid].allocatable
+            size <= self.nodes[planned.node].state.machine.gpu[uuid].allocatable
             for uuid, size in used.items()
         )
         return True

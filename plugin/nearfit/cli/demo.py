@@ -107,7 +107,7 @@ class _Tour:
             self._console.print(*top_lines(found, self._console, None), sep="\n")
 
         self._heading("6. Metrics: each container's own use of each GPU")
-        self._show_metrics(node, sum(len(grant.gpus) for grant in after.grants))
+        self._show_metrics(node, sum(len(allocation.gpus) for allocation in after.grants))
         if not once:
             self._heading("The node is still running; Ctrl-C ends it. In another terminal, try:")
             self._console.print(f"  curl {node.url()}/metrics", soft_wrap=True)

@@ -11,7 +11,7 @@ from rich.table import Table
 from nearfit.kube.client import ApiServer
 from nearfit.model.errors import NearfitError, printable, quote
 from nearfit.model.policies import POLICIES
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import in_gib, join_ids
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.framework import Attempt, Profile
@@ -59,8 +59,8 @@ def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:
 def _where_it_is(cluster: Cluster, pod: Pod) -> list[dict[str, Any]]:
     if (view := cluster.view(pod.node)) is None:
         return [_row(pod.node, "the node has gone")]
-    outcome = view.fit(pod, pod.demand())
-    if outcome is None or isinstance(outcome, PodGrant):
+    outcome = view.fit(pod, pod.request())
+    if outcome is None or isinstance(outcome, Allocation):
         return [_row(pod.node, _describe(view, outcome), fits=True)]
     return [_row(pod.node, outcome.reason)]
 
@@ -74,8 +74,10 @@ def _verdicts(cluster: Cluster, pod: Pod, policy: str) -> list[dict[str, Any]]:
     scores = dict(zip(*(some.tolist() for some in attempt.score(feasible)), strict=True))
     grants = dict(attempt.choices(feasible))
     rows = [
-        _row(table.view(column).node.name, _describe(table.view(column), grant), scores[column], fits=True)
-        for column, grant in grants.items()
+        _row(
+            table.view(column).node.name, _describe(table.view(column), allocation), scores[column], fits=True
+        )
+        for column, allocation in grants.items()
     ]
     return rows + [
         _row(name, attempt.why(column).message)
@@ -88,14 +90,14 @@ def _row(node: str, detail: str, score: float | None = None, *, fits: bool = Fal
     return {"node": node, "fits": fits, "score": score, "detail": detail}
 
 
-def _describe(view: View, grant: PodGrant | None) -> str:
-    if grant is None:
+def _describe(view: View, allocation: Allocation | None) -> str:
+    if allocation is None:
         return ""
-    gpus = view.books.machine.gpu
+    gpus = view.state.machine.gpu
     parts = [
         f"{quote(s.container)} on GPU {join_ids(gpus[u].index for u in s.gpus if u in gpus)}"
-        for s in grant.slices
+        for s in allocation.slices
     ]
     return "; ".join(
-        [*parts, *(f"{in_gib(size)} GiB on NUMA node {node}" for node, size in grant.numa.items())]
+        [*parts, *(f"{in_gib(size)} GiB on NUMA node {node}" for node, size in allocation.numa.items())]
     )

@@ -9,7 +9,7 @@ from nearfit import __version__
 from nearfit.cli import service
 from nearfit.config.settings import Settings
 from nearfit.config.values import Reserve
-from nearfit.exporter.collector import Monitor
+from nearfit.exporter.collector import Collector
 from nearfit.exporter.pod_resources import PodResources
 from nearfit.exporter.routes import metrics_route, top_route
 from nearfit.exporter.usage import Usage
@@ -26,16 +26,16 @@ _WAIT_FOR_KUBELET = 1.0
 
 def watch_alone(
     settings: Settings, source: GpuSource, usage: Usage, api: NodePods | None, *, read_only: bool = True
-) -> Monitor:
+) -> Collector:
     # A config file that is shared with the node may name a reserve, and nothing is sold here.
     inventory = Inventory(replace(settings, reserved_memory=Reserve()), source, read_only=read_only)
     kubelet = PodResources(settings.kubelet_dir)
     kubelet.start()
     source.wait_until_read(service.WAIT_FOR_GPUS)
     kubelet.asked.wait(_WAIT_FOR_KUBELET)
-    monitor = Monitor(settings, source, usage, OtherPluginsView(inventory, kubelet), api)
-    monitor.start()
-    return monitor
+    collector = Collector(settings, source, usage, OtherPluginsView(inventory, kubelet), api)
+    collector.start()
+    return collector
 
 
 def run_exporter(settings: Settings, sampling: service.Sampling) -> NoReturn:
@@ -43,17 +43,17 @@ def run_exporter(settings: Settings, sampling: service.Sampling) -> NoReturn:
     api = service.find_api(settings, meters) if settings.pod_labels else None
     if api:
         api.start()
-    monitor = watch_alone(settings, source, usage, api, read_only=False)
+    collector = watch_alone(settings, source, usage, api, read_only=False)
     routes = {
-        "/metrics": metrics_route(settings, monitor.frame, meters),
-        "/healthz": probe(monitor.not_alive),
-        "/readyz": probe(lambda: [*monitor.not_alive(), *missing_driver(source.census, settings.sys_root)]),
+        "/metrics": metrics_route(settings, collector.frame, meters),
+        "/healthz": probe(collector.not_alive),
+        "/readyz": probe(lambda: [*collector.not_alive(), *missing_driver(source.census, settings.sys_root)]),
     }
     address = serve_port(settings.metrics_address, routes)
     try:
         settings.state_dir.mkdir(parents=True, exist_ok=True)
         serve_socket(
-            settings.state_dir / EXPORTER_SOCKET, {"/top": top_route(monitor.frame, settings.proc_root)}
+            settings.state_dir / EXPORTER_SOCKET, {"/top": top_route(collector.frame, settings.proc_root)}
         )
     except OSError as error:
         log.info(

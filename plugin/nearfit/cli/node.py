@@ -17,11 +17,11 @@ from nearfit.cli import service
 from nearfit.config.knobs import read_knobs
 from nearfit.config.settings import Settings
 from nearfit.config.values import Address
-from nearfit.exporter.collector import Monitor
+from nearfit.exporter.collector import Collector
 from nearfit.exporter.memory_use import memory_use
 from nearfit.exporter.routes import metrics_route, top_route
-from nearfit.exporter.snapshot import Frame
-from nearfit.exporter.views import LedgerView
+from nearfit.exporter.snapshot import Snapshot
+from nearfit.exporter.views import NodeStateView
 from nearfit.formats.status import report
 from nearfit.host.gpus import GpuSource
 from nearfit.host.inventory import Inventory, missing_driver
@@ -31,15 +31,15 @@ from nearfit.kube.pods import NodePods
 from nearfit.kubelet.sockets import check_directory
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, weakest
-from nearfit.model.state import Books
-from nearfit.node.controllers.cluster_reporter import Manners
+from nearfit.model.state import NodeState
+from nearfit.node.controllers.cluster_reporter import ClusterReporter
 from nearfit.node.enforcers.driver_cap import Limits
 from nearfit.node.enforcers.watchdog import Overruns
-from nearfit.node.manager.manager import Keeper
+from nearfit.node.manager.manager import ResourceManager
 from nearfit.node.manager.reconciler import Plugin
-from nearfit.node.manager.store import Busy, Ledger
+from nearfit.node.manager.store import Busy, StateStore
 from nearfit.runtime.http import NODE_SOCKET, Page, Routes, probe, serve_port, serve_socket
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +59,16 @@ def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
     if settings.serves_devices:
         check_directory(settings.plugins_dir)
     routes: dict[str, Callable[[], Page]] = {}
-    ledger, address = _open_ledger(settings, meters, routes)
-    first_reading = _wait_for_gpus(settings, source, ledger.books)
+    store, address = _open_store(settings, meters, routes)
+    first_reading = _wait_for_gpus(settings, source, store.state)
     # With grants to look after, a GPU that has fallen off the bus must not stop the plugin.
-    if (fault := inventory.unmatched_selection()) and not (ledger.books.pods or ledger.books.whole):
+    if (fault := inventory.unmatched_selection()) and not (store.state.pods or store.state.whole):
         raise NearfitError(fault)
     limits = Limits(settings, source)
-    manners = Manners(settings, api, lambda: ledger.books)
-    keeper = Keeper(
+    manners = ClusterReporter(settings, api, lambda: store.state)
+    manager = ResourceManager(
         settings,
-        ledger,
+        store,
         inventory,
         api,
         limits,
@@ -76,45 +76,45 @@ def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
         knobs=knobs,
         memory_use=lambda: memory_use(usage),
     )
-    plugin = Plugin(settings, keeper, meters, first_reading)
-    problems = [keeper.problems]
+    plugin = Plugin(settings, manager, meters, first_reading)
+    conditions = [manager.conditions]
     if "qrm" in settings.apis:
         from nearfit.node.enforcers.qrm_memory import Enforcer
-        from nearfit.node.frontends.qrm.frontend import QrmFront
+        from nearfit.node.frontends.qrm.frontend import QrmFrontend
 
-        plugin.add(QrmFront(settings, knobs, keeper, meters, api))
-        enforcer = Enforcer(settings, lambda: ledger.books, meters)
-        problems.append(enforcer.problems)
+        plugin.add(QrmFrontend(settings, knobs, manager, meters, api))
+        enforcer = Enforcer(settings, lambda: store.state, meters)
+        conditions.append(enforcer.conditions)
         enforcer.start()
 
     def warnings() -> list[str]:
-        lasting = dict.fromkeys(text for some in problems for text in some.current())
+        lasting = dict.fromkeys(text for some in conditions for text in some.current())
         return [*lasting, *plugin.not_ready(), *filter(None, [overruns.refusal])]
 
     def not_ready() -> list[str]:
         driver = missing_driver(source.census, settings.sys_root) if settings.serves_devices else []
-        return [*plugin.not_ready(), *keeper.obstacles(), *driver]
+        return [*plugin.not_ready(), *manager.obstacles(), *driver]
 
     def status() -> Page:
-        found = report(ledger.books, read_names(settings.log_root), warnings(), _in_force(monitor.frame()))
+        found = report(store.state, read_names(settings.log_root), warnings(), _in_force(collector.frame()))
         return Page(msgspec.json.encode(found), "application/json")
 
-    overruns = Overruns(settings, lambda: monitor.frame(), api, usage.fresh_for)  # noqa: PLW0108
-    view = LedgerView(lambda: ledger.books, limits.in_force, overruns.can_evict, warnings)
-    monitor: Monitor = Monitor(settings, source, usage, view, api)
+    overruns = Overruns(settings, lambda: collector.frame(), api, usage.fresh_for)  # noqa: PLW0108
+    view = NodeStateView(lambda: store.state, limits.in_force, overruns.can_evict, warnings)
+    collector: Collector = Collector(settings, source, usage, view, api)
     routes |= {
-        "/metrics": metrics_route(settings, monitor.frame, meters, lambda: overruns.evictions),
-        "/healthz": probe(lambda: [*plugin.not_alive(), *monitor.not_alive()]),
+        "/metrics": metrics_route(settings, collector.frame, meters, lambda: overruns.evictions),
+        "/healthz": probe(lambda: [*plugin.not_alive(), *collector.not_alive()]),
         "/readyz": probe(not_ready),
     }
     address = address or serve_port(settings.metrics_address, routes)
-    private = {"/status": status, "/top": top_route(monitor.frame, settings.proc_root)}
+    private = {"/status": status, "/top": top_route(collector.frame, settings.proc_root)}
     if failure := _serve_status(settings.state_dir / NODE_SOCKET, private):
         log.warning("'nearfit status' shows the checkpoint until its socket can be made: %s", failure)
     log.info(
         "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
     )
-    monitor.start()
+    collector.start()
     overruns.start()
     if not api:
         log.info("no API server is in use, so pods' annotations are not read")
@@ -125,7 +125,7 @@ def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
 
 
 def _wait_for_gpus(
-    settings: Settings, source: GpuSource, books: Books
+    settings: Settings, source: GpuSource, state: NodeState
 ) -> Callable[[], Awaitable[None]] | None:
     """Returns the rest of the wait, if it was cut short.
 
@@ -137,7 +137,7 @@ def _wait_for_gpus(
         while not source.wait_until_read(0) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
-    has_running_pods = (books.pods or books.whole) and books.boot_id == boot_id(settings.proc_root)
+    has_running_pods = (state.pods or state.whole) and state.boot_id == boot_id(settings.proc_root)
     is_read = source.wait_until_read(_WAIT_WITH_RUNNING_PODS if has_running_pods else service.WAIT_FOR_GPUS)
     return rest if has_running_pods and not is_read else None
 
@@ -154,7 +154,7 @@ def _serve_status(file: Path, routes: Routes) -> OSError | None:
     return None
 
 
-def _api(settings: Settings, meters: Meters) -> NodePods | None:
+def _api(settings: Settings, meters: Metrics) -> NodePods | None:
     api = service.find_api(settings, meters)
     evicting = {
         "--evict-overruns": settings.evict_overruns,
@@ -168,12 +168,12 @@ def _api(settings: Settings, meters: Meters) -> NodePods | None:
     return api
 
 
-def _open_ledger(
-    settings: Settings, meters: Meters, routes: dict[str, Callable[[], Page]]
-) -> tuple[Ledger, Address | None]:
+def _open_store(
+    settings: Settings, meters: Metrics, routes: dict[str, Callable[[], Page]]
+) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:
-        return Ledger(settings.state_dir, meters), None
+        return StateStore(settings.state_dir, meters), None
     except Busy as busy:
         reason, address = f"{busy}; waiting for it to exit", None
     routes |= {
@@ -188,10 +188,10 @@ def _open_ledger(
     while True:
         time.sleep(0.02)
         with contextlib.suppress(Busy):
-            return Ledger(settings.state_dir, meters), address
+            return StateStore(settings.state_dir, meters), address
 
 
-def _in_force(frame: Frame) -> dict[tuple[str, str], InForce]:
+def _in_force(frame: Snapshot) -> dict[tuple[str, str], InForce]:
     found: dict[tuple[str, str], list[InForce]] = {}
     for row in (row for gpu in frame.gpus for row in gpu.rows):
         if row.limits:

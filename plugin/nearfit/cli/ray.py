@@ -27,11 +27,11 @@ def run_ray_exporter(settings: RaySettings) -> None:
 
     def metrics() -> Page:
         pieces = [*series.of_watches(watches.followers), *own.render(server.meters)]
-        with watches.counted() as ledger:
+        with watches.counted() as tracker:
             # A counter that was shown at 0 before its pods had been read would seem to have been reset.
             if watches.has_counted:
-                pieces += series.of_kuberay(ledger) if settings.kuberay_metrics else ()
-                pieces += [*series.of_objects(ledger), *series.of_namespaces(ledger)]
+                pieces += series.of_kuberay(tracker) if settings.kuberay_metrics else ()
+                pieces += [*series.of_objects(tracker), *series.of_namespaces(tracker)]
         return Page("".join(pieces).encode(), CONTENT_TYPE)
 
     routes = {"/metrics": metrics, "/healthz": probe(list), "/readyz": probe(watches.faults)}

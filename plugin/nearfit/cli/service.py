@@ -18,7 +18,7 @@ from nearfit.host.sysfs import read_numa_nodes
 from nearfit.kube.pods import NodePods
 from nearfit.model.errors import NearfitError
 from nearfit.runtime import logs
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _M_ARENA_MAX = -8
 class Sampling(NamedTuple):
     source: GpuSource
     usage: Usage
-    meters: Meters
+    meters: Metrics
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def leave(status: int = 0) -> NoReturn:
     os._exit(status)
 
 
-def find_api(settings: Settings, meters: Meters) -> NodePods | None:
+def find_api(settings: Settings, meters: Metrics) -> NodePods | None:
     api = None
     if settings.api_server == "auto":
         api = NodePods.find(os.environ, meters, settings.log_root, settings.pod_labels)
@@ -69,7 +69,7 @@ def find_api(settings: Settings, meters: Meters) -> NodePods | None:
 
 
 def sample_gpus(settings: Settings) -> Sampling:
-    interval, meters = settings.sample_interval, Meters()
+    interval, meters = settings.sample_interval, Metrics()
     source = GpuSource(interval)
     if settings.gpu_backend == "nvml":
         source = NvmlGpus(interval, profiling=settings.dcgm_names, roots=settings.driver_roots, meters=meters)

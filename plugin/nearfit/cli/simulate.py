@@ -37,7 +37,7 @@ def run_simulation(
     trace = Order(read_nodes(files[0]), read_pods(files[1]))
     if placements and placements.is_file() and any(map(placements.samefile, files)):
         raise NearfitError("--placements names an input, which would be lost. Name another file.")
-    models = {gpu.name for node in trace.nodes if node.books for gpu in node.books.machine.gpus}
+    models = {gpu.name for node in trace.nodes if node.state for gpu in node.state.machine.gpus}
     if homeless := [pod.name for pod in trace.pods if pod.models and not pod.models & models]:
         print(
             f"nearfit: no node has a model that {quote(homeless[0])} allows. Such pods are dropped.",

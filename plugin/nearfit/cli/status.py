@@ -10,7 +10,7 @@ from nearfit.formats.checkpoint import Damaged
 from nearfit.formats.status import Report, report
 from nearfit.host.pod_logs import read_names
 from nearfit.model.errors import NearfitError
-from nearfit.node.manager.store import read_books
+from nearfit.node.manager.store import read_state
 from nearfit.runtime.http import NODE_SOCKET, ask_socket
 
 
@@ -22,15 +22,15 @@ def fetch_report(state_dir: Path, log_root: Path) -> Report:
     except (OSError, msgspec.DecodeError) as error:
         cause = f"did not answer ({error})"
     try:
-        books = read_books(state_dir)
+        state = read_state(state_dir)
     except Damaged as error:
         raise NearfitError(f"{error}. Start 'nearfit node', which rebuilds it.") from None
-    if books is None:
+    if state is None:
         raise NearfitError(
             f"no node keeps its state in {state_dir}. Start 'nearfit node', or set --state-dir."
         )
     warning = f"The plugin {cause}. This is its last checkpoint."
-    return report(books, read_names(log_root), [warning, *books.overbookings()], None)
+    return report(state, read_names(log_root), [warning, *state.overbookings()], None)
 
 
 def show_status(settings: Settings, *, as_json: bool) -> None:

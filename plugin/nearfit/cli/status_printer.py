@@ -108,16 +108,16 @@ def _grants(report: Report) -> Table:
         for pin in report.pins
     }
     table = _table("Pod", "Container", "GPUs", ">GiB each", ">Compute", "Limit", "Host GiB")
-    for grant in sorted(report.grants, key=_name):
-        share = grant.gpus[0]
+    for allocation in sorted(report.grants, key=_name):
+        share = allocation.gpus[0]
         table.add_row(
-            plain(_name(grant)),
-            plain(grant.container),
-            plain(",".join(index.get(held.uuid, held.uuid) for held in grant.gpus)),
-            "whole" if grant.whole else in_gib(share.memory_bytes),
+            plain(_name(allocation)),
+            plain(allocation.container),
+            plain(",".join(index.get(held.uuid, held.uuid) for held in allocation.gpus)),
+            "whole" if allocation.whole else in_gib(share.memory_bytes),
             f"{share.percent}%" if share.percent else "-",
-            _limits(grant.limits),
-            pins.pop(grant.pod_uid, ""),
+            _limits(allocation.limits),
+            pins.pop(allocation.pod_uid, ""),
         )
     for pin in sorted(report.pins, key=_name):
         if pin.pod_uid in pins:

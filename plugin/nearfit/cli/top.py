@@ -43,16 +43,16 @@ def _sample_here(settings: Settings) -> Callable[[], Top]:
 
     logging.disable()
     source, usage, _ = service.sample_gpus(settings)
-    monitor = watch_alone(settings, source, usage, None)
+    collector = watch_alone(settings, source, usage, None)
     absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
     if not source.census.devices:
         raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
-    while time.monotonic() < deadline and not all(gpu.samples for gpu in monitor.frame().gpus):
+    while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.frame().gpus):
         time.sleep(0.05)
     note = f"Sampling directly: {absent}."
     return lambda: top(
-        msgspec.structs.replace(frame := monitor.frame(), warnings=[note, *frame.warnings]),
+        msgspec.structs.replace(frame := collector.frame(), warnings=[note, *frame.warnings]),
         settings.proc_root,
     )
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from nearfit.cli.status_printer import bar, blocks_for, plain
 from nearfit.exporter.routes import MOST_PROCESSES, Top, heaviest
-from nearfit.exporter.snapshot import Frame, GpuFrame, Row
+from nearfit.exporter.snapshot import GpuSnapshot, Row, Snapshot
 from nearfit.model.limits import Limit
 from nearfit.model.units import GIB, in_gib
 
@@ -81,7 +81,7 @@ def _bars(title: str, blocks: str, whole: float, *halves: tuple[float | None, st
     )
 
 
-def _title(found: GpuFrame) -> Text:
+def _title(found: GpuSnapshot) -> Text:
     gpu, values = found.gpu, found.values
     facts = [gpu.name.removeprefix("NVIDIA ")[:24], "NUMA ?" if gpu.numa is None else f"NUMA {gpu.numa}"]
     units = {"temperature_celsius": "C", "power_watts": "W"}
@@ -95,7 +95,7 @@ def _title(found: GpuFrame) -> Text:
     return title
 
 
-def _gpu(found: GpuFrame, top: Top, blocks: str, detail: _Detail) -> Iterator[Text]:
+def _gpu(found: GpuSnapshot, top: Top, blocks: str, detail: _Detail) -> Iterator[Text]:
     used, busy = found.values.get("memory_used_bytes"), found.values.get("utilization_ratio")
     if not found.rows and not found.unresolved and not busy and (used or 0) < GIB:
         yield _title(found) + Text("  idle" if found.values else "", "dim")
@@ -147,7 +147,7 @@ def _container(row: Row) -> Text:
     return _line(f"  {name}", _size(row.memory_used), booked, _percent(row.busy), share, note, style)
 
 
-def _numa(frame: Frame, blocks: str) -> Iterator[Text]:
+def _numa(frame: Snapshot, blocks: str) -> Iterator[Text]:
     for node in frame.numa:
         if node.offers_memory:
             size = node.total if node.allocatable is None else node.allocatable

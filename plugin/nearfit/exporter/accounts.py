@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nearfit.exporter.bookings import Who
+from nearfit.exporter.bookings import ContainerRef
 from nearfit.exporter.snapshot import Row
 from nearfit.exporter.usage import GpuUse
 from nearfit.host.gpus import MOST_WATTS, Reading
@@ -27,12 +27,12 @@ def _plus(total: float | None, part: float | None) -> float | None:
     return total if part is None else (total or 0) + part
 
 
-class Accounts:
+class UsageCounters:
     """One GPU's."""
 
     def __init__(self, longest_gap: float) -> None:
         self._longest_gap = longest_gap
-        self._accounts: dict[Who, _Account] = {}
+        self._accounts: dict[ContainerRef, _Account] = {}
         self._last: Reading | None = None
         self._charged: float | None = None
 
@@ -73,7 +73,7 @@ class Accounts:
             if not (found := names.container(early.unnamed_id, PodUid(who.pod_uid))):
                 continue
             del self._accounts[who]
-            named = _key(Who.of(*found, names))
+            named = _key(ContainerRef.of(*found, names))
             account = self._accounts.setdefault(named, _Account(early.seen, None))
             account.busy, account.energy = (
                 _plus(account.busy, early.busy),
@@ -96,9 +96,9 @@ class Accounts:
         return seconds, None if power is None else power * seconds
 
 
-def _key(who: Who) -> Who:
+def _key(who: ContainerRef) -> ContainerRef:
     """A pod's name may be learnt later than its UID."""
-    return Who("", "", who.pod_uid, who.container) if who.pod_uid else who
+    return ContainerRef("", "", who.pod_uid, who.container) if who.pod_uid else who
 
 
 def _energy_weights(rows: Sequence[Row], use: GpuUse) -> list[float | None]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names, PodName
-from nearfit.model.state import Books, Holding
+from nearfit.model.state import Holding, NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid
 
 
-class Who(NamedTuple):
+class ContainerRef(NamedTuple):
     """A container's labels. All are empty for use outside any pod."""
 
     namespace: str = ""
@@ -19,7 +19,7 @@ class Who(NamedTuple):
     container: str = ""
 
     @classmethod
-    def of(cls, pod: PodUid, container: str, names: Names) -> "Who":
+    def of(cls, pod: PodUid, container: str, names: Names) -> "ContainerRef":
         return cls(*names.pods.get(pod, PodName()), pod, container)
 
 
@@ -36,10 +36,10 @@ class Booking(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Bookings:
-    on_gpu: Mapping[GpuUuid, Mapping[Who, Booking]] = field(default_factory=dict)
+    on_gpu: Mapping[GpuUuid, Mapping[ContainerRef, Booking]] = field(default_factory=dict)
     unknown_gpus: Set[GpuUuid] = frozenset()
     """Others may have a right to these that we cannot see."""
-    opaque: Set[Who] = frozenset()
+    opaque: Set[ContainerRef] = frozenset()
     """They hold something of a GPU plugin whose IDs do not say which GPU."""
 
 
@@ -47,7 +47,9 @@ def whole(gpu: Gpu) -> Booking:
     return Booking(gpu.memory, 1, 1, whole=True)
 
 
-def charged_once(bookings: dict[Who, Booking], pod_shares: Mapping[str, float]) -> dict[Who, Booking]:
+def charged_once(
+    bookings: dict[ContainerRef, Booking], pod_shares: Mapping[str, float]
+) -> dict[ContainerRef, Booking]:
     """Init containers reuse their pod's room, so its containers' shares are scaled to add up to the pod's."""
     sums: dict[str, float] = {}
     for who, booking in bookings.items():
@@ -63,20 +65,20 @@ def _share(gpu: Gpu, memory: int, percent: int) -> float:
     return min(1, max(memory / max(1, gpu.allocatable), percent / WHOLE_PERCENT))
 
 
-def from_books(books: Books, names: Names) -> Bookings:
-    found: dict[GpuUuid, dict[Who, Booking]] = {uuid: {} for uuid in books.machine.gpu}
+def from_state(state: NodeState, names: Names) -> Bookings:
+    found: dict[GpuUuid, dict[ContainerRef, Booking]] = {uuid: {} for uuid in state.machine.gpu}
     shares: dict[GpuUuid, dict[str, float]] = {uuid: {} for uuid in found}
-    for held in books.holdings():
-        if not (gpu := books.machine.gpu.get(held.gpu)):
+    for held in state.holdings():
+        if not (gpu := state.machine.gpu.get(held.gpu)):
             continue
         booking = whole(gpu)
         if not held.whole:
-            load = books.pods[held.pod].loads[held.gpu]
+            load = state.pods[held.pod].loads[held.gpu]
             shares[held.gpu][held.pod] = _share(gpu, load.memory, load.percent)
             share = _share(gpu, held.memory, held.percent)
             booking = Booking(held.memory, held.percent / WHOLE_PERCENT, share, holding=held)
-        found[held.gpu][Who.of(held.pod, held.container, names)] = booking
+        found[held.gpu][ContainerRef.of(held.pod, held.container, names)] = booking
     return Bookings(
         {uuid: charged_once(bookings, shares[uuid]) for uuid, bookings in found.items()},
-        {gpu.uuid for gpu in books.machine.gpus if gpu.withheld},
+        {gpu.uuid for gpu in state.machine.gpus if gpu.cordoned},
     )

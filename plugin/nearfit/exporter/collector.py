@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Protocol
 
 from nearfit.config.settings import Settings
-from nearfit.exporter.accounts import Accounts
-from nearfit.exporter.bookings import Booking, Bookings, Who
-from nearfit.exporter.pages import Pages
-from nearfit.exporter.snapshot import Frame, GpuFrame, NumaFrame, PodFrame, QrmRow, Row, join
+from nearfit.exporter.accounts import UsageCounters
+from nearfit.exporter.bookings import Booking, Bookings, ContainerRef
+from nearfit.exporter.pages import NumaStats
+from nearfit.exporter.snapshot import GpuSnapshot, NumaSnapshot, PodUsage, QrmRow, Row, Snapshot, join
 from nearfit.exporter.usage import GpuUse, Usage
 from nearfit.host.gpus import IMPOSSIBLE, GpuSource, Reading
-from nearfit.host.pod_logs import NameBook
+from nearfit.host.pod_logs import ContainerNameCache
 from nearfit.kube.pods import NodePods
 from nearfit.model.limits import InForce, Limit, Watchdog
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names
-from nearfit.model.state import Books, Holding
+from nearfit.model.state import Holding, NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid, as_ranges
 from nearfit.placement.qrm.sets import Sets
 
@@ -35,9 +35,9 @@ class View(Protocol):
     """Where grants come from: the node's own ledger, or other plugins."""
 
     @property
-    def has_ledger(self) -> bool: ...
-    def books(self) -> Books: ...
-    def bookings(self, books: Books, names: Names, live: Set[PodUid] | None) -> Bookings: ...
+    def has_node_state(self) -> bool: ...
+    def state(self) -> NodeState: ...
+    def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings: ...
     def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce: ...
     def can_evict(self, pod: PodUid) -> bool: ...
     def sources(self) -> Mapping[str, bool]: ...
@@ -52,15 +52,17 @@ def _is_watched(row: Row, booking: Booking, use: GpuUse | None) -> bool:
     return believable and (bool(row.processes) or not use.blind)
 
 
-class Monitor:
+class Collector:
     def __init__(
         self, settings: Settings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
     ) -> None:
         self._settings, self._source, self._usage, self._view, self._api = settings, source, usage, view, api
-        self._names = NameBook(settings.log_root)
-        self._pages = Pages(settings.cgroup_root, settings.sample_interval)
-        self._accounts: dict[GpuUuid, Accounts] = {}
-        self._watchdog: Watchdog[tuple[GpuUuid, Who]] = Watchdog(settings.overrun_grace, usage.fresh_for)
+        self._names = ContainerNameCache(settings.log_root)
+        self._pages = NumaStats(settings.cgroup_root, settings.sample_interval)
+        self._accounts: dict[GpuUuid, UsageCounters] = {}
+        self._watchdog: Watchdog[tuple[GpuUuid, ContainerRef]] = Watchdog(
+            settings.overrun_grace, usage.fresh_for
+        )
         self._pods_from: tuple[object, ...] = ()
         self._wake, self._done = threading.Event(), threading.Condition()
         self._measure()
@@ -68,9 +70,9 @@ class Monitor:
     def start(self) -> None:
         threading.Thread(target=self._run, name="monitor", daemon=True).start()
 
-    def frame(self) -> Frame:
+    def frame(self) -> Snapshot:
         """The latest. If the books have changed since, it waits a moment for one that shows that."""
-        if self._view.has_ledger and self._view.books() is not self._books:
+        if self._view.has_node_state and self._view.state() is not self._state:
             asked = time.monotonic()
             self._wake.set()
             with self._done:
@@ -93,10 +95,10 @@ class Monitor:
 
     def _measure(self) -> None:
         now = time.monotonic()
-        books, names, census = self._view.books(), self._names.read(), self._source.census
+        state, names, census = self._view.state(), self._names.read(), self._source.census
         self._pages.look()
-        bookings = self._view.bookings(books, names, None if self._pages.error else self._pages.live.keys())
-        gpus = [self._gpu(gpu, books, bookings, names, now) for gpu in books.machine.gpus]
+        bookings = self._view.bookings(state, names, None if self._pages.error else self._pages.live.keys())
+        gpus = [self._gpu(gpu, state, bookings, names, now) for gpu in state.machine.gpus]
         self._watch(gpus)
         sources = {
             "gpus": census.complete,
@@ -105,33 +107,33 @@ class Monitor:
             **({"api_server": not self._api.error} if self._api else {}),
             **self._view.sources(),
         }
-        self._frame: Frame = Frame(
+        self._frame: Snapshot = Snapshot(
             gpus,
-            self._numa(books),
-            self._pods(books, gpus, bookings, names),
-            sorted(census.unreadable.keys() - {gpu.index for gpu in books.machine.gpus}),
+            self._numa(state),
+            self._pods(state, gpus, bookings, names),
+            sorted(census.unreadable.keys() - {gpu.index for gpu in state.machine.gpus}),
             sources,
             list(self._view.warnings()),
             census.driver,
-            len(books.all_waiting) if self._view.has_ledger else None,
-            books.machine.missing.count if books.machine.missing else None,
+            len(state.all_waiting) if self._view.has_node_state else None,
+            state.machine.missing.count if state.machine.missing else None,
         )
         with self._done:
-            self._books, self._measured = books, now
+            self._state, self._measured = state, now
             self._done.notify_all()
 
-    def _gpu(self, gpu: Gpu, books: Books, bookings: Bookings, names: Names, now: float) -> GpuFrame:
+    def _gpu(self, gpu: Gpu, state: NodeState, bookings: Bookings, names: Names, now: float) -> GpuSnapshot:
         latest = self._usage.latest.get(gpu.uuid)
         use = latest if latest and self._usage.is_current(latest) else None
         rows, booked = join(gpu, bookings, use, names), bookings.on_gpu.get(gpu.uuid, {})
         if gpu.uuid not in self._accounts:
-            self._accounts[gpu.uuid] = Accounts(self._usage.fresh_for)
+            self._accounts[gpu.uuid] = UsageCounters(self._usage.fresh_for)
         self._accounts[gpu.uuid].charge(rows, use, names, now)
         for row in rows:
             if booking := booked.get(row.who):
                 row.limits = self._limits(row, booking, use)
                 row.overrun = False if _is_watched(row, booking, use) else None
-        frame = GpuFrame(gpu, rows, *self._assigned(gpu, books, bookings))
+        frame = GpuSnapshot(gpu, rows, *self._assigned(gpu, state, bookings))
         frame.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
         if (device := self._source.census.devices.get(gpu.index)) and device.uuid == gpu.uuid:
             frame.bus_id, frame.mig = device.bus_id, device.mig
@@ -142,10 +144,10 @@ class Monitor:
             frame.processes_reliable, frame.unresolved = use.reading.processes_reliable, use.unresolved
         return frame
 
-    def _assigned(self, gpu: Gpu, books: Books, bookings: Bookings) -> tuple[int | None, float | None]:
+    def _assigned(self, gpu: Gpu, state: NodeState, bookings: Bookings) -> tuple[int | None, float | None]:
         sized = gpu.memory is not None or gpu.allocatable > 0
-        if self._view.has_ledger:
-            load = books.booked(gpu.uuid)
+        if self._view.has_node_state:
+            load = state.booked(gpu.uuid)
             return load.memory if sized else None, load.percent / WHOLE_PERCENT
         booked = bookings.on_gpu.get(gpu.uuid, {}).values()
         share = min(1, sum(booking.share for booking in booked))
@@ -165,7 +167,7 @@ class Monitor:
             return InForce.of(Limit.EVICTION if evicts else Limit.WATCHDOG, found.compute)
         return found
 
-    def _watch(self, gpus: list[GpuFrame]) -> None:
+    def _watch(self, gpus: list[GpuSnapshot]) -> None:
         over = {
             (frame.gpu.uuid, row.who): (row, frame.taken or 0)
             for frame in gpus
@@ -175,37 +177,39 @@ class Monitor:
         for key in self._watchdog.overruns({key: taken for key, (_, taken) in over.items()}):
             over[key][0].overrun = True
 
-    def _numa(self, books: Books) -> list[NumaFrame]:
+    def _numa(self, state: NodeState) -> list[NumaSnapshot]:
         frames = []
-        for node in books.machine.numa:
-            frames.append(frame := NumaFrame(node.id, node.total, node.hugepages, node.has_host_memory))
-            if self._view.has_ledger:
+        for node in state.machine.numa:
+            frames.append(frame := NumaSnapshot(node.id, node.total, node.hugepages, node.has_host_memory))
+            if self._view.has_node_state:
                 frame.reserved, frame.allocatable = node.reserved, node.allocatable
-                frame.assigned, frame.free = books.numa_assigned[node.id], books.numa_free[node.id]
+                frame.assigned, frame.free = state.numa_assigned[node.id], state.numa_free[node.id]
         return frames
 
-    def _pods(self, books: Books, gpus: list[GpuFrame], bookings: Bookings, names: Names) -> list[PodFrame]:
+    def _pods(
+        self, state: NodeState, gpus: list[GpuSnapshot], bookings: Bookings, names: Names
+    ) -> list[PodUsage]:
         """Those that hold or use something of ours."""
         containers = (*(row.who for frame in gpus for row in frame.rows), *bookings.opaque)
         pods = dict.fromkeys(
-            [*books.pods, *books.qrm, *(PodUid(who.pod_uid) for who in containers if who.pod_uid)]
+            [*state.pods, *state.qrm, *(PodUid(who.pod_uid) for who in containers if who.pod_uid)]
         )
         used, keys = self._pages.used(pods), self._settings.pod_labels
-        inputs = books, names, pods, used, self._api and keys and list(map(self._api.get, pods))
+        inputs = state, names, pods, used, self._api and keys and list(map(self._api.get, pods))
         if inputs == self._pods_from:
             return self._frame.pods
         self._pods_from = inputs
-        shown = {node.id for node in books.machine.numa if node.has_host_memory}
-        frames, sets = [], Sets(books)
+        shown = {node.id for node in state.machine.numa if node.has_host_memory}
+        frames, sets = [], Sets(state)
         for pod in pods:
-            who, entries = Who.of(pod, "", names), books.qrm.get(pod, {})
+            who, entries = ContainerRef.of(pod, "", names), state.qrm.get(pod, {})
             for entry in () if who.pod else entries.values():
                 who = who._replace(namespace=entry.namespace, pod=entry.pod_name)
             seen = self._api.get(pod) if self._api and keys else None
             frames.append(
-                PodFrame(
+                PodUsage(
                     who,
-                    dict(books.numa_pins.get(pod, {})),
+                    dict(state.numa_pins.get(pod, {})),
                     {node: size for node, size in used.get(pod, {}).items() if size or node in shown},
                     {keys[key]: seen.labels[key] for key in keys if key in seen.labels} if seen else None,
                     [

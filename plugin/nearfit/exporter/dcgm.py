@@ -1,6 +1,6 @@
 """The same readings under dcgm-exporter's names, units and labels."""
 
-from nearfit.exporter.snapshot import Frame, GpuFrame
+from nearfit.exporter.snapshot import GpuSnapshot, Snapshot
 from nearfit.exporter.xid_names import xid_name
 from nearfit.model.units import MIB
 from nearfit.runtime.exposition import family, labels
@@ -46,7 +46,7 @@ SERIES = {
 }
 
 
-def render(frame: Frame, hostname: str) -> list[str]:
+def render(frame: Snapshot, hostname: str) -> list[str]:
     gpus = [
         (_labels(found, frame.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
         for found in frame.gpus
@@ -64,7 +64,7 @@ def _xid_labels(code: int) -> str:
     return labels(err_code=code, err_msg=xid_name(code))
 
 
-def _labels(found: GpuFrame, driver: str, hostname: str) -> str:
+def _labels(found: GpuSnapshot, driver: str, hostname: str) -> str:
     gpu = found.gpu
     pairs = {
         "gpu": gpu.index,

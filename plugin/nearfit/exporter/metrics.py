@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from nearfit.exporter.bookings import Who
+from nearfit.exporter.bookings import ContainerRef
 from nearfit.exporter.families import CONTAINER, GPU_READINGS, HELP, NUMA
-from nearfit.exporter.snapshot import Frame, GpuFrame
+from nearfit.exporter.snapshot import GpuSnapshot, Snapshot
 from nearfit.runtime.exposition import Sample, column, escape, family, labels
 
 _Family = tuple[str, Iterable[Sample]]
 
 
-def render(frame: Frame, evictions: int | None = None) -> list[str]:
+def render(frame: Snapshot, evictions: int | None = None) -> list[str]:
     gpus = [(labels(gpu=found.gpu.index, uuid=found.gpu.uuid), found) for found in frame.gpus]
     families = [*_devices(frame, gpus), *_health(frame, gpus), *_memory(frame)]
     families.append(("overrun_evictions_total", [("", evictions)]))
@@ -24,19 +24,19 @@ def render(frame: Frame, evictions: int | None = None) -> list[str]:
     return pieces
 
 
-def _escaped(who: Who) -> Who:
+def _escaped(who: ContainerRef) -> ContainerRef:
     """Kubernetes' names never need it, so one look at them all is usually enough."""
     joined = "".join(who)
-    return who if escape(joined) == joined else Who(*map(escape, who))
+    return who if escape(joined) == joined else ContainerRef(*map(escape, who))
 
 
-def _pod(who: Who) -> str:
+def _pod(who: ContainerRef) -> str:
     namespace, pod, uid, _ = _escaped(who)
     return f'namespace="{namespace}",pod="{pod}",pod_uid="{uid}"'
 
 
-def _devices(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]:
-    def info(found: GpuFrame) -> str:
+def _devices(frame: Snapshot, gpus: list[tuple[str, GpuSnapshot]]) -> Iterator[_Family]:
+    def info(found: GpuSnapshot) -> str:
         gpu = found.gpu
         return labels(
             model=gpu.name,
@@ -59,7 +59,7 @@ def _devices(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family
     yield "gpu_xid_errors_total", xids
 
 
-def _health(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]:
+def _health(frame: Snapshot, gpus: list[tuple[str, GpuSnapshot]]) -> Iterator[_Family]:
     now = time.monotonic()
     nameless = [(labels(gpu=index, uuid=""), 0) for index in frame.unreadable]
     yield "gpu_healthy", [*((key, not found.gpu.fault) for key, found in gpus), *nameless]
@@ -80,7 +80,9 @@ def _health(frame: Frame, gpus: list[tuple[str, GpuFrame]]) -> Iterator[_Family]
     yield "pods_waiting", [("", frame.waiting)]
 
 
-def _containers(gpus: list[tuple[str, GpuFrame]]) -> Iterator[tuple[str, list[str], Sequence[float | None]]]:
+def _containers(
+    gpus: list[tuple[str, GpuSnapshot]],
+) -> Iterator[tuple[str, list[str], Sequence[float | None]]]:
     """These are most of a scrape, so they come in columns that share one list of labels."""
     rows = [row for _, found in gpus for row in found.rows]
     keys = [f'{_pod(r.who)},container="{escape(r.who.container)}",{key}' for key, f in gpus for r in f.rows]
@@ -91,7 +93,7 @@ def _containers(gpus: list[tuple[str, GpuFrame]]) -> Iterator[tuple[str, list[st
     yield "container_gpu_limit_info", infos, [1] * len(infos)
 
 
-def _memory(frame: Frame) -> Iterator[_Family]:
+def _memory(frame: Snapshot) -> Iterator[_Family]:
     for name in NUMA:
         yield (
             f"numa_memory_{name}_bytes",

@@ -7,10 +7,10 @@ from itertools import accumulate
 from nearfit import __version__
 from nearfit.exporter.families import HELP, OWN
 from nearfit.runtime.exposition import family, labels
-from nearfit.runtime.metrics import Key, Meters, Timings
+from nearfit.runtime.metrics import Key, Metrics, Timings
 
 
-def render(meters: Meters) -> list[str]:
+def render(meters: Metrics) -> list[str]:
     pieces = family("nearfit_build_info", HELP["build_info"], [(labels(version=__version__), 1)])
     for name, (field, keys, help) in OWN.items():
         meter: Counter[Key] | Timings = getattr(meters, field)

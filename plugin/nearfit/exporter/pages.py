@@ -11,7 +11,7 @@ from nearfit.model.units import NumaId, PodUid
 _LONGEST_PERIOD = 10
 
 
-class Pages:
+class NumaStats:
     """The kernel walks a cgroup's whole tree for each read, so this is read less often than the GPUs."""
 
     def __init__(self, cgroup_root: Path, interval: float) -> None:

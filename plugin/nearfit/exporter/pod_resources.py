@@ -14,7 +14,7 @@ import grpc
 
 from nearfit._proto.podresources import api_pb2 as api
 from nearfit._proto.podresources import api_pb2_grpc as rpc
-from nearfit.exporter.bookings import Booking, Bookings, Who, whole
+from nearfit.exporter.bookings import Booking, Bookings, ContainerRef, whole
 from nearfit.host.files import grpc_address
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.pod_names import Names, PodName
@@ -122,7 +122,7 @@ class PodResources:
             name: uid for uid, name in sorted(names.pods.items(), key=lambda item: item[0] in (live or ()))
         }
         gpus: dict[str, Gpu] = {key: gpu for gpu in machine.gpus for key in (gpu.uuid, f"nvidia{gpu.minor}")}
-        on_gpu: dict[GpuUuid, dict[Who, Booking]] = {}
+        on_gpu: dict[GpuUuid, dict[ContainerRef, Booking]] = {}
         opaque = set()
         for (pod, container), ids in listing.held.items():
             if uids and pod not in uids:
@@ -130,7 +130,7 @@ class PodResources:
             # Before 1.34 the kubelet still lists a finished pod, with devices that may be another's by now.
             if uids and live is not None and uids[pod] not in live:
                 continue
-            who = Who(*pod, uids.get(pod, ""), container)
+            who = ContainerRef(*pod, uids.get(pod, ""), container)
             for (device, replica), count in Counter(map(_device, ids)).items():
                 if gpu := gpus.get(device):
                     share = count / listing.replicas[device]

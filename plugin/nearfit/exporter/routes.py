@@ -9,12 +9,12 @@ import msgspec
 
 from nearfit.config.settings import Settings
 from nearfit.exporter import dcgm, metrics, own
-from nearfit.exporter.snapshot import Frame
+from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
 from nearfit.host.procfs import process_name
 from nearfit.runtime.exposition import CONTENT_TYPE
 from nearfit.runtime.http import Page
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 MOST_PROCESSES = 20
 _MOST_NAMES = 500
@@ -23,7 +23,7 @@ _MOST_NAMES = 500
 class Top(msgspec.Struct):
     """For `nearfit top`. Process names go only to the socket in the state directory, never to the port."""
 
-    frame: Frame
+    frame: Snapshot
     names: dict[int, str]
 
 
@@ -31,21 +31,21 @@ def heaviest(processes: list[Process]) -> list[Process]:
     return sorted(processes, key=lambda process: (-(process.memory or 0), process.pid))[:MOST_PROCESSES]
 
 
-def top(frame: Frame, proc_root: Path) -> Top:
+def top(frame: Snapshot, proc_root: Path) -> Top:
     listed = [heaviest(row.processes) for found in frame.gpus for row in found.rows]
     # Each container's heaviest first, in case there are too many to name them all.
     pids = [row[rank].pid for rank in range(MOST_PROCESSES) for row in listed if rank < len(row)]
     return Top(frame, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
 
 
-def top_route(frame: Callable[[], Frame], proc_root: Path) -> Callable[[], Page]:
+def top_route(frame: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Page]:
     return lambda: Page(msgspec.json.encode(top(frame(), proc_root)), "application/json")
 
 
 def metrics_route(
     settings: Settings,
-    frame: Callable[[], Frame],
-    meters: Meters,
+    frame: Callable[[], Snapshot],
+    meters: Metrics,
     evictions: Callable[[], int | None] = lambda: None,
 ) -> Callable[[], Page]:
     hostname = os.environ.get("NODE_NAME") or socket.gethostname()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from nearfit.exporter.bookings import Booking, Bookings, Who
+from nearfit.exporter.bookings import Booking, Bookings, ContainerRef
 from nearfit.exporter.usage import GpuUse
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process
@@ -19,7 +19,7 @@ _SHORT_ID = 12
 class Row(msgspec.Struct, gc=False):
     """One container on one GPU. None stands for unknown."""
 
-    who: Who
+    who: ContainerRef
     unnamed_id: str | None = None
     """The container's ID, while its name is unknown."""
     granted: bool | None = None
@@ -60,7 +60,7 @@ class Row(msgspec.Struct, gc=False):
         self.decoder = _ratio([p.decoder for p in processes])
 
 
-class GpuFrame(msgspec.Struct):
+class GpuSnapshot(msgspec.Struct):
     gpu: Gpu
     rows: list[Row]
     memory_assigned: int | None
@@ -78,7 +78,7 @@ class GpuFrame(msgspec.Struct):
     """Counts by code, the latest last."""
 
 
-class NumaFrame(msgspec.Struct):
+class NumaSnapshot(msgspec.Struct):
     """The last four are the books', and None in the exporter alone."""
 
     id: NumaId
@@ -98,18 +98,18 @@ class QrmRow(msgspec.Struct):
     quantity: int
 
 
-class PodFrame(msgspec.Struct):
-    who: Who
+class PodUsage(msgspec.Struct):
+    who: ContainerRef
     assigned: dict[NumaId, int]
     used: dict[NumaId, int]
     labels: dict[str, str] | None
     qrm: list[QrmRow] = []
 
 
-class Frame(msgspec.Struct):
-    gpus: list[GpuFrame]
-    numa: list[NumaFrame]
-    pods: list[PodFrame]
+class Snapshot(msgspec.Struct):
+    gpus: list[GpuSnapshot]
+    numa: list[NumaSnapshot]
+    pods: list[PodUsage]
     unreadable: list[int]
     """GPUs that have never given their UUID."""
     sources: dict[str, bool]
@@ -131,21 +131,25 @@ def _ratio(percents: list[int | None]) -> float | None:
     return None if total is None else min(total, WHOLE_PERCENT) / WHOLE_PERCENT
 
 
-def identify(owner: Owner, names: Names) -> tuple[Who, str | None]:
+def identify(owner: Owner, names: Names) -> tuple[ContainerRef, str | None]:
     """A process's labels, and its container's ID if that is all that is known of it."""
     id_ = owner.container_id
     if found := names.container(id_, owner.pod):
-        return Who.of(*found, names), None
-    return (Who.of(owner.pod, (id_ or "")[:_SHORT_ID], names), id_) if owner.pod else (Who(), None)
+        return ContainerRef.of(*found, names), None
+    return (
+        (ContainerRef.of(owner.pod, (id_ or "")[:_SHORT_ID], names), id_)
+        if owner.pod
+        else (ContainerRef(), None)
+    )
 
 
 def join(gpu: Gpu, bookings: Bookings, use: GpuUse | None, names: Names) -> list[Row]:
     """Rows are keyed by their labels, so no two series can be alike."""
-    booked: Mapping[Who, Booking] = bookings.on_gpu.get(gpu.uuid, {})
+    booked: Mapping[ContainerRef, Booking] = bookings.on_gpu.get(gpu.uuid, {})
     rows = {who: Row(who, None, True, b.memory, b.compute, b.share) for who, b in booked.items()}
     if use is None or use.reading.processes is None:
         return list(rows.values())
-    processes: dict[Who, list[Process]] = {}
+    processes: dict[ContainerRef, list[Process]] = {}
     for owner, owned in use.by_owner.items():
         who, unnamed_id = identify(owner, names)
         processes[who] = [*processes[who], *owned] if who in processes else owned
@@ -167,5 +171,5 @@ def join(gpu: Gpu, bookings: Bookings, use: GpuUse | None, names: Names) -> list
     return list(rows.values())
 
 
-def _pods(containers: Iterable[Who]) -> set[PodUid]:
+def _pods(containers: Iterable[ContainerRef]) -> set[PodUid]:
     return {PodUid(who.pod_uid) for who in containers}

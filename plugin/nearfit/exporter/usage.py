@@ -35,7 +35,7 @@ class _Resolver:
     def __init__(self, proc_root: Path) -> None:
         self._root = str(proc_root)
         self._owners: dict[bytes, Owner] = {}
-        self._known: dict[int, tuple[Owner, procfs.Birth | None]] = {}
+        self._known: dict[int, tuple[Owner, procfs.ProcessStart | None]] = {}
 
     def resolve(self, reading: Reading) -> tuple[dict[Owner, list[Process]], list[Process]]:
         by_owner: dict[Owner, list[Process]] = {}
@@ -64,7 +64,7 @@ class _Resolver:
         return (_without_false_idleness(by_owner) if server_is_busy else by_owner), unresolved
 
 
-def _differ(a: procfs.Birth | None, b: procfs.Birth | None) -> bool:
+def _differ(a: procfs.ProcessStart | None, b: procfs.ProcessStart | None) -> bool:
     return a is not None and b is not None and a.ticks != b.ticks
 
 

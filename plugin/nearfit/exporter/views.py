@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nearfit.exporter.bookings import Bookings, from_books
+from nearfit.exporter.bookings import Bookings, from_state
 from nearfit.host.gpus import Reading
 from nearfit.host.inventory import Inventory
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce
 from nearfit.model.pod_names import Names
-from nearfit.model.state import Books, Holding
+from nearfit.model.state import Holding, NodeState
 from nearfit.model.units import PodUid
 
 if TYPE_CHECKING:
@@ -31,18 +31,18 @@ class _Memo:
 
 
 @dataclass
-class LedgerView:
+class NodeStateView:
     """Inside `nearfit node`."""
 
-    books: Callable[[], Books]
+    state: Callable[[], NodeState]
     in_force: Callable[[Holding, Reading, bool], InForce]
     can_evict: Callable[[PodUid], bool]
     warnings: Callable[[], Iterable[str]]
-    has_ledger: bool = True
+    has_node_state: bool = True
     _memo: _Memo = field(default_factory=_Memo)
 
-    def bookings(self, books: Books, names: Names, live: Set[PodUid] | None) -> Bookings:
-        return self._memo.get((books, names), lambda: from_books(books, names))
+    def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings:
+        return self._memo.get((state, names), lambda: from_state(state, names))
 
     def sources(self) -> Mapping[str, bool]:
         return {}
@@ -51,24 +51,24 @@ class LedgerView:
 class OtherPluginsView:
     """The exporter alone."""
 
-    has_ledger = False
+    has_node_state = False
 
     def __init__(self, inventory: Inventory, kubelet: "PodResources") -> None:
         self._inventory, self._kubelet = inventory, kubelet
-        self._books = Books(inventory.machine(Books()))
+        self._state = NodeState(inventory.machine(NodeState()))
         self._memo = _Memo()
         self._error = ""
 
-    def books(self) -> Books:
+    def state(self) -> NodeState:
         try:
-            self._books, self._error = Books(self._inventory.machine(self._books)), ""
+            self._state, self._error = NodeState(self._inventory.machine(self._state)), ""
         except NearfitError as error:
             self._error = str(error)
-        return self._books
+        return self._state
 
-    def bookings(self, books: Books, names: Names, live: Set[PodUid] | None) -> Bookings:
-        inputs = (books.machine, names, None if live is None else set(live), self._kubelet.version)
-        return self._memo.get(inputs, lambda: self._kubelet.bookings(books.machine, names, live))
+    def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings:
+        inputs = (state.machine, names, None if live is None else set(live), self._kubelet.version)
+        return self._memo.get(inputs, lambda: self._kubelet.bookings(state.machine, names, live))
 
     def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
         return InForce()
@@ -81,6 +81,6 @@ class OtherPluginsView:
 
     def warnings(self) -> Iterable[str]:
         broken = (
-            f"GPU {gpu.index} is unhealthy: {gpu.fault}." for gpu in self._books.machine.gpus if gpu.fault
+            f"GPU {gpu.index} is unhealthy: {gpu.fault}." for gpu in self._state.machine.gpus if gpu.fault
         )
         return filter(None, [self._error, self._kubelet.error, *self._inventory.troubles(), *broken])

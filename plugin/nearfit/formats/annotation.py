@@ -7,7 +7,7 @@ import msgspec
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
 from nearfit.model.qrm import Entry, Level, Role
-from nearfit.model.state import Books, ContainerGrant, PodGrant, WholeGrant
+from nearfit.model.state import Allocation, DeviceShare, NodeState, WholeGrant
 from nearfit.model.units import LARGEST_QUANTITY, GpuUuid, NumaId, PodUid
 
 FORMAT = 1
@@ -64,7 +64,7 @@ class _Header(msgspec.Struct):
     version: int
 
 
-class _Books(msgspec.Struct, omit_defaults=True):
+class _Annotation(msgspec.Struct, omit_defaults=True):
     version: int
     time: int
     machine: msgspec.Raw
@@ -76,12 +76,12 @@ class _Books(msgspec.Struct, omit_defaults=True):
 
 
 class Published(NamedTuple):
-    books: Books
+    state: NodeState
     time: int
 
 
-def encode(books: Books, now: float) -> str:
-    machine = books.machine
+def encode(state: NodeState, now: float) -> str:
+    machine = state.machine
     gpus = [
         _Gpu(
             g.uuid,
@@ -98,21 +98,23 @@ def encode(books: Books, now: float) -> str:
     numa = [_Numa(n.id, n.allocatable, dict(n.distances), n.has_host_memory) for n in machine.numa]
     pods = {
         uid: _Pod(
-            [_Slice(s.container, s.gpus, s.memory, s.percent) for s in grant.slices],
-            dict(grant.numa),
-            list(map(sorted, grant.phases)) if len(grant.phases) > 1 else [],
+            [_Slice(s.container, s.gpus, s.memory, s.percent) for s in allocation.slices],
+            dict(allocation.numa),
+            list(map(sorted, allocation.concurrency_groups))
+            if len(allocation.concurrency_groups) > 1
+            else [],
         )
-        for uid, grant in books.pods.items()
+        for uid, allocation in state.pods.items()
     }
-    found = _Books(
+    found = _Annotation(
         FORMAT,
         int(now),
         msgspec.Raw(msgspec.json.encode(_Machine(gpus, numa, machine.complete))),
         pods,
-        [(held.pod, held.gpus) for held in books.whole],
-        {uid: _Bound(entry.charges, entry.exclusive) for uid, entry in books.qrm_holders.items()},
-        sorted(books.unaccounted),
-        dict(books.unbooked),
+        [(held.pod, held.gpus) for held in state.whole],
+        {uid: _Bound(entry.charges, entry.exclusive) for uid, entry in state.qrm_holders.items()},
+        sorted(state.unaccounted),
+        dict(state.unallocated_use),
     )
     return msgspec.json.encode(found).decode()
 
@@ -127,14 +129,14 @@ def decode(text: str) -> Published:
             raise NearfitError(
                 f"its books have format {version}, and this release reads {FORMAT}. Upgrade the scheduler"
             )
-        found = msgspec.json.decode(text, type=_Books)
+        found = msgspec.json.decode(text, type=_Annotation)
         machine = _machine(msgspec.json.decode(found.machine, type=_Machine))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise NearfitError(f"its books are malformed: {str(error)[:100]}") from None
     pods = {
-        uid: PodGrant(
+        uid: Allocation(
             uid,
-            tuple(ContainerGrant(s.container, s.gpus, s.memory, s.percent) for s in pod.slices),
+            tuple(DeviceShare(s.container, s.gpus, s.memory, s.percent) for s in pod.slices),
             pod.numa,
             tuple(map(frozenset, pod.phases)),
         )
@@ -145,10 +147,15 @@ def decode(text: str) -> Published:
         for uid, bound in found.qrm.items()
     }
     whole = tuple(WholeGrant(uid, "", gpus) for uid, gpus in found.whole)
-    books = Books(
-        machine, pods, whole, unaccounted=frozenset(found.unaccounted), qrm=qrm, unbooked=found.unbooked
+    state = NodeState(
+        machine,
+        pods,
+        whole,
+        unaccounted=frozenset(found.unaccounted),
+        qrm=qrm,
+        unallocated_use=found.unbooked,
     )
-    return Published(books, min(max(found.time, 0), LARGEST_QUANTITY))
+    return Published(state, min(max(found.time, 0), LARGEST_QUANTITY))
 
 
 def _machine(found: _Machine) -> Machine:
@@ -157,7 +164,7 @@ def _machine(found: _Machine) -> Machine:
         raise NearfitError("its books are malformed: a GPU or a NUMA node is listed twice")
     return Machine(
         tuple(
-            Gpu(g.uuid, g.index, g.allocatable, g.allocatable, g.numa, g.pool, g.name, withheld=g.unavailable)
+            Gpu(g.uuid, g.index, g.allocatable, g.allocatable, g.numa, g.pool, g.name, cordoned=g.unavailable)
             for g in found.gpus
         ),
         # A node with CPUs whose memory is all reserved is still its GPUs' home.

@@ -11,7 +11,7 @@ import msgspec
 from nearfit.formats import checkpoint_qrm
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
-from nearfit.model.state import Books, ContainerGrant, PodGrant, WholeGrant
+from nearfit.model.state import Allocation, DeviceShare, NodeState, WholeGrant
 from nearfit.model.units import GpuUuid, NumaId, PodUid
 
 FORMAT = 1
@@ -93,41 +93,43 @@ class _File(msgspec.Struct, omit_defaults=True):
     imported: str = ""
 
 
-def encode(books: Books) -> bytes:
-    pods = {whole.pod: _Pod(whole.boot_id, []) for whole in books.whole}
-    pods |= {uid: _Pod(grant.boot_id, grant.sorted_phases) for uid, grant in books.pods.items()}
+def encode(state: NodeState) -> bytes:
+    pods = {whole.pod: _Pod(whole.boot_id, []) for whole in state.whole}
+    pods |= {
+        uid: _Pod(allocation.boot_id, allocation.sorted_groups) for uid, allocation in state.pods.items()
+    }
     file = _File(
         FORMAT,
         POLICY,
         f"sha256:{_BLANK.decode()}",
-        _numa_records(books),
-        _gpu_records(books),
+        _numa_records(state),
+        _gpu_records(state),
         pods,
-        [_Waiter(pod, reason) for pod, reason in books.waiting.items()],
-        sorted(books.unaccounted),
-        books.boot_id,
-        checkpoint_qrm.store(books.qrm),
-        books.imported,
+        [_Waiter(pod, reason) for pod, reason in state.waiting.items()],
+        sorted(state.unaccounted),
+        state.boot_id,
+        checkpoint_qrm.store(state.qrm),
+        state.imported,
     )
     blank = msgspec.json.encode(file) + b"\n"
     return blank.replace(_BLANK, hashlib.sha256(blank).hexdigest().encode(), 1)
 
 
-def _numa_records(books: Books) -> list[_Numa]:
+def _numa_records(state: NodeState) -> list[_Numa]:
     records = []
-    for id_, allocated in books.numa_assigned.items():
-        node = books.machine.node.get(id_) or NumaNode(id_, 0, frozenset())
-        pods = {uid: grant.numa[id_] for uid, grant in books.pods.items() if id_ in grant.numa}
+    for id_, allocated in state.numa_assigned.items():
+        node = state.machine.node.get(id_) or NumaNode(id_, 0, frozenset())
+        pods = {uid: allocation.numa[id_] for uid, allocation in state.pods.items() if id_ in allocation.numa}
         sizes = (node.total, node.hugepages, node.reserved, node.allocatable)
-        records.append(_Numa(id_, *sizes, allocated, books.numa_free.get(id_, 0), pods))
+        records.append(_Numa(id_, *sizes, allocated, state.numa_free.get(id_, 0), pods))
     return records
 
 
-def _gpu_records(books: Books) -> list[_Gpu]:
-    grants = defaultdict[GpuUuid, list[_Grant]](list, {uuid: [] for uuid in books.machine.gpu})
-    for pod, container, uuid, memory, percent, whole in books.holdings():
+def _gpu_records(state: NodeState) -> list[_Gpu]:
+    grants = defaultdict[GpuUuid, list[_Grant]](list, {uuid: [] for uuid in state.machine.gpu})
+    for pod, container, uuid, memory, percent, whole in state.holdings():
         grants[uuid].append(_Grant(pod, container, memory, percent, whole))
-    gpus = (books.machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0, pool=Pool.NONE) for uuid in grants)
+    gpus = (state.machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0, pool=Pool.NONE) for uuid in grants)
     return [
         _Gpu(
             g.uuid,
@@ -138,7 +140,7 @@ def _gpu_records(books: Books) -> list[_Gpu]:
             g.memory,
             g.allocatable,
             g.fault,
-            g.withheld,
+            g.cordoned,
             grants[g.uuid],
             g.incident,
         )
@@ -146,7 +148,7 @@ def _gpu_records(books: Books) -> list[_Gpu]:
     ]
 
 
-def decode(content: bytes) -> Books:
+def decode(content: bytes) -> NodeState:
     """The machine in the result is as it was last seen: fit for a report, never for a placement."""
     try:
         header = msgspec.json.decode(content, type=_Header)
@@ -156,7 +158,7 @@ def decode(content: bytes) -> Books:
         _verify(content)
         if header.policy != POLICY:
             raise NotOurs(f"it has the policy {quote(str(header.policy))}, but this release has {POLICY!r}")
-        return _books(msgspec.json.decode(content, type=_File))
+        return _state(msgspec.json.decode(content, type=_File))
     except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError) as error:
         raise Damaged(f"it is malformed ({error})" if content else "it is empty") from None
 
@@ -170,26 +172,26 @@ def _verify(content: bytes) -> None:
         raise Damaged("its checksum does not match")
 
 
-def _books(file: _File) -> Books:
+def _state(file: _File) -> NodeState:
     held: dict[tuple[PodUid, str], tuple[_Grant, list[GpuUuid]]] = {}
     for gpu in file.gpus:
-        for grant in gpu.grants:
-            held.setdefault((grant.pod_uid, grant.container), (grant, []))[1].append(gpu.uuid)
-    slices: dict[PodUid, list[ContainerGrant]] = {}
+        for allocation in gpu.grants:
+            held.setdefault((allocation.pod_uid, allocation.container), (allocation, []))[1].append(gpu.uuid)
+    slices: dict[PodUid, list[DeviceShare]] = {}
     whole = []
-    for (pod, container), (grant, gpus) in held.items():
-        if grant.whole:
+    for (pod, container), (allocation, gpus) in held.items():
+        if allocation.whole:
             whole.append(WholeGrant(pod, container, tuple(sorted(gpus)), file.pods[pod].boot_id))
         else:
             slices.setdefault(pod, []).append(
-                ContainerGrant(container, tuple(gpus), grant.memory, grant.percent)
+                DeviceShare(container, tuple(gpus), allocation.memory, allocation.percent)
             )
     pins: dict[PodUid, dict[NumaId, int]] = {}
     for node in file.numa:
         for pod, size in node.pods.items():
             pins.setdefault(pod, {})[node.id] = size
     pods = {
-        pod: PodGrant(
+        pod: Allocation(
             pod,
             tuple(slices.get(pod, ())),
             pins.get(pod, {}),
@@ -199,7 +201,7 @@ def _books(file: _File) -> Books:
         for pod in {**slices, **pins}
     }
     waiting = {waiter.pod_uid: waiter.reason for waiter in file.waiting}
-    return Books(
+    return NodeState(
         _machine(file),
         pods,
         tuple(sorted(whole)),

@@ -6,7 +6,7 @@ import msgspec
 
 from nearfit.model.limits import InForce
 from nearfit.model.pod_names import Names, PodName
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, NumaId, PodUid
 from nearfit.placement.qrm.sets import Sets
 
@@ -84,15 +84,15 @@ class Report(msgspec.Struct):
 
 
 def report(
-    books: Books, names: Names, warnings: Sequence[str], limits: Mapping[tuple[str, str], InForce] | None
+    state: NodeState, names: Names, warnings: Sequence[str], limits: Mapping[tuple[str, str], InForce] | None
 ) -> Report:
     """`limits` is by pod UID and container, and None if the plugin is not running."""
 
     def pod(uid: PodUid) -> tuple[PodUid, str, str]:
-        told = (PodName(entry.namespace, entry.pod_name) for entry in books.qrm.get(uid, {}).values())
+        told = (PodName(entry.namespace, entry.pod_name) for entry in state.qrm.get(uid, {}).values())
         return uid, *(names.pods.get(uid) or next(told, PodName()))
 
-    machine, sets = books.machine, Sets(books)
+    machine, sets = state.machine, Sets(state)
     gpus = [
         GpuRow(
             uuid=gpu.uuid,
@@ -100,20 +100,20 @@ def report(
             numa=gpu.numa,
             memory_bytes=gpu.memory,
             allocatable_bytes=gpu.allocatable,
-            assigned_bytes=books.booked(gpu.uuid).memory,
-            assigned_percent=books.booked(gpu.uuid).percent,
+            assigned_bytes=state.booked(gpu.uuid).memory,
+            assigned_percent=state.booked(gpu.uuid).percent,
             healthy=not gpu.fault,
             name=gpu.name,
             pool=gpu.pool.value,
-            memory_numa=machine.home[gpu.uuid],
+            memory_numa=machine.local_node[gpu.uuid],
             local=machine.is_local(gpu),
             unavailable=gpu.unavailable,
-            unbooked_bytes=books.unbooked.get(gpu.uuid, 0),
+            unbooked_bytes=state.unallocated_use.get(gpu.uuid, 0),
         )
         for gpu in machine.gpus
     ]
     grants: dict[tuple[PodUid, str], GrantRow] = {}
-    for held in sorted(books.holdings(), key=lambda held: (held.pod, held.container)):
+    for held in sorted(state.holdings(), key=lambda held: (held.pod, held.container)):
         row = grants.setdefault(
             (held.pod, held.container), GrantRow(*pod(held.pod), held.container, held.whole, [])
         )
@@ -122,19 +122,19 @@ def report(
     return Report(
         gpus,
         [
-            NumaRow(node.id, node.allocatable, books.numa_assigned[node.id], node.total)
+            NumaRow(node.id, node.allocatable, state.numa_assigned[node.id], node.total)
             for node in machine.numa
         ],
         list(grants.values()),
-        [PinRow(*pod(uid), dict(sorted(pin.items()))) for uid, pin in sorted(books.numa_pins.items())],
-        [WaitingRow(*pod(uid), reason) for uid, reason in books.all_waiting.items()],
+        [PinRow(*pod(uid), dict(sorted(pin.items()))) for uid, pin in sorted(state.numa_pins.items())],
+        [WaitingRow(*pod(uid), reason) for uid, reason in state.all_waiting.items()],
         list(warnings),
         limits is not None,
         [
             QrmRow(
                 *pod(uid), name, e.level.value, e.binding, e.exclusive, sorted(sets.of(uid, e)), e.quantity
             )
-            for uid, entries in sorted(books.qrm.items())
+            for uid, entries in sorted(state.qrm.items())
             for name, e in sorted(entries.items())
         ],
     )

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from nearfit.config.settings import Settings
 from nearfit.host.gpus import GpuSource, Xid
 from nearfit.host.holds import Holds
-from nearfit.model.health import Health, Vitals
+from nearfit.model.health import Health, HealthSignals
 from nearfit.model.machine import Machine
 from nearfit.model.units import GpuUuid
 from nearfit.model.xids import FELL_OFF_THE_BUS, NEEDS_RESET
 
 
-class Checkup:
+class HealthChecker:
     def __init__(self, settings: Settings, source: GpuSource, holds: Holds) -> None:
         self._source, self._holds = source, holds
         self._ignored = settings.ignored_xids
@@ -37,12 +37,12 @@ class Checkup:
                 if self._health[uuid].lost and self._holds.xids().get(uuid) == frozenset({FELL_OFF_THE_BUS}):
                     self._holds.end(uuid)
                 value = reading.values.get
-                vitals = (
+                signals = (
                     value("ecc_uncorrected_errors_total"),
                     value("remap_failed"),
                     value("recovery_action"),
                 )
-                self._health[uuid].on_reading(Vitals(*vitals), reading.taken)
+                self._health[uuid].on_reading(HealthSignals(*signals), reading.taken)
         seen, self._xids = self._xids, self._source.xids
         for xid, count in self._xids.items():
             if count == seen.get(xid) or xid.code in self._ignored:

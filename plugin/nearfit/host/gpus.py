@@ -75,7 +75,7 @@ Caps = Mapping[GpuUuid, Mapping[str, int]]
 
 
 @dataclass(frozen=True, slots=True)
-class Census:
+class DeviceInventory:
     """Which GPUs there are."""
 
     count: int | None = None
@@ -98,7 +98,7 @@ class GpuSource:
 
     def __init__(self, interval: float) -> None:
         self.interval = interval
-        self.census = Census()
+        self.census = DeviceInventory()
         self.readings: Mapping[GpuUuid, Reading] = {}
         self.xids: Mapping[Xid, int] = {}
         """How often each was raised, the latest last."""
@@ -112,7 +112,7 @@ class GpuSource:
         self._stopping = threading.Event()
 
     def start(self) -> None:
-        self._publish(Census(count=0))
+        self._publish(DeviceInventory(count=0))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -128,7 +128,7 @@ class GpuSource:
             time.sleep(0.002)
         return True
 
-    def _publish(self, census: Census) -> None:
+    def _publish(self, census: DeviceInventory) -> None:
         self.census = census
         self.settled.set()
 

@@ -7,15 +7,15 @@ from itertools import combinations
 from pathlib import Path
 
 from nearfit.config.settings import Settings
-from nearfit.host.checkup import Checkup
-from nearfit.host.gpus import FAILED, Census, Device, GpuSource
+from nearfit.host.checkup import HealthChecker
+from nearfit.host.gpus import FAILED, Device, DeviceInventory, GpuSource
 from nearfit.host.holds import Holds
 from nearfit.host.missing import find_missing
 from nearfit.host.sysfs import pci_numa_node, read_numa_nodes, read_nvidia_gpus
 from nearfit.model.drivers import UPGRADE_DRIVER, driver_problem
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Links, Machine, NumaNode, Pool
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, GpuUuid, NumaId, join_ids
 from nearfit.placement.links import pair_score
 
@@ -36,13 +36,13 @@ class Inventory:
         self._settings = settings
         self._source = source
         self._clock = clock
-        self._census: Census | None = None
+        self._census: DeviceInventory | None = None
         self._read_at = clock()
         self._hardware = Machine()
         self._machine = Machine()
         self._made_from: tuple[object, ...] = ()
         self._holds = Holds(settings, read_only=read_only)
-        self._checkup = Checkup(settings, source, self._holds)
+        self._health = HealthChecker(settings, source, self._holds)
         self._nodes = read_numa_nodes(settings.sys_root)
         unknown = set(settings.reserved_memory.by_node) - {node.id for node in self._nodes}
         if unknown:
@@ -51,14 +51,14 @@ class Inventory:
 
     def resume(self, stored: Machine) -> None:
         """Takes over what an earlier process knew of the GPUs' health in this boot."""
-        self._checkup.resume(stored, self._clock())
+        self._health.resume(stored, self._clock())
 
-    def machine(self, books: Books) -> Machine:
+    def machine(self, state: NodeState) -> Machine:
         """`books` only lends a name to GPUs that the driver cannot name now. Totals never come from it."""
         census, now = self._refresh(), self._clock()
-        faults = self._checkup.faults(now)
+        faults = self._health.faults(now)
         gpus = [self._with_health(gpu, faults, now) for gpu in self._hardware.gpus]
-        gpus += self._missing(census, faults, books)
+        gpus += self._missing(census, faults, state)
         nameless = max(0, (census.count or 0) - len(gpus))
         if (self._hardware, gpus, nameless) != self._made_from:
             self._made_from = self._hardware, gpus, nameless
@@ -69,7 +69,7 @@ class Inventory:
             self._machine = self._machine if machine == self._machine else machine
         return self._machine
 
-    def _refresh(self) -> Census:
+    def _refresh(self) -> DeviceInventory:
         """Returns the census that `_hardware` now describes."""
         census, now = self._source.census, self._clock()
         if census is not self._census or now - self._read_at >= _REREAD_SECONDS:
@@ -119,7 +119,7 @@ class Inventory:
             "Use the indexes or UUIDs that 'nvidia-smi -L' lists."
         )
 
-    def _describe(self, census: Census) -> Machine:
+    def _describe(self, census: DeviceInventory) -> Machine:
         gpus = tuple(self._gpu(device) for device in census.devices.values())
         complete = census.complete and not census.unreadable
         missing = None
@@ -132,7 +132,7 @@ class Inventory:
         lent = sum(
             gpu.allocatable
             for gpu in machine.gpus
-            if gpu.memory is None and machine.home[gpu.uuid] in (node.id, None)
+            if gpu.memory is None and machine.local_node[gpu.uuid] in (node.id, None)
         )
         reserved = self._settings.reserved_memory.on(node.id) + lent if node.has_host_memory else 0
         return replace(node, reserved=min(reserved, max(0, node.total - node.hugepages)))
@@ -150,7 +150,7 @@ class Inventory:
             Pool.NONE if device.mig else pool,
             device.name,
             device.minor,
-            withheld="it is in MIG mode" if device.mig else "",
+            cordoned="it is in MIG mode" if device.mig else "",
             memory_node=None if device.memory_node is None else NumaId(device.memory_node),
             bus_id=device.bus_id,
         )
@@ -168,47 +168,49 @@ class Inventory:
 
     def _with_health(self, gpu: Gpu, faults: Mapping[GpuUuid, str], now: float) -> Gpu:
         if gpu.uuid in faults:
-            return replace(gpu, fault=faults[gpu.uuid], incident=self._checkup.incident(gpu.uuid))
+            return replace(gpu, fault=faults[gpu.uuid], incident=self._health.incident(gpu.uuid))
         reading = self._source.readings.get(gpu.uuid)
         patience = _SILENT_SECONDS + self._source.interval
         if reading is None:
-            return replace(gpu, withheld=gpu.withheld or "NVML has not read it yet")
+            return replace(gpu, cordoned=gpu.cordoned or "NVML has not read it yet")
         if now - reading.taken > patience:
-            return replace(gpu, withheld=f"NVML has not answered for it in over {patience:g} s")
+            return replace(gpu, cordoned=f"NVML has not answered for it in over {patience:g} s")
         return gpu
 
-    def _missing(self, census: Census, faults: Mapping[GpuUuid, str], books: Books) -> Iterator[Gpu]:
+    def _missing(
+        self, census: DeviceInventory, faults: Mapping[GpuUuid, str], state: NodeState
+    ) -> Iterator[Gpu]:
         is_starting = census.count is None and not census.error
-        for gpu in books.machine.gpus:
+        for gpu in state.machine.gpus:
             if gpu.uuid in self._hardware.gpu:
                 continue
             gone = replace(
                 gpu,
                 pool=self._pool(gpu.index, gpu.uuid, gpu.allocatable),
-                withheld="",
+                cordoned="",
                 listed=False,
-                incident=self._checkup.incident(gpu.uuid),
+                incident=self._health.incident(gpu.uuid),
             )
             if gpu.index in census.unreadable:
                 yield replace(gone, fault=census.unreadable[gpu.index])
-            elif not (is_starting or books.load(gpu.uuid).tenants) and (
+            elif not (is_starting or state.load(gpu.uuid).tenants) and (
                 census.complete or gpu.uuid not in faults
             ):
                 continue
             elif census.complete:
                 yield replace(gone, fault="the driver no longer lists it")
             else:
-                yield replace(gone, fault=faults.get(gpu.uuid, ""), withheld="NVML has not answered for it")
+                yield replace(gone, fault=faults.get(gpu.uuid, ""), cordoned="NVML has not answered for it")
 
 
-def missing_driver(census: Census, sys_root: Path) -> list[str]:
+def missing_driver(census: DeviceInventory, sys_root: Path) -> list[str]:
     """A node needs none if it has no GPU, or only GPUs that are set aside for virtual machines."""
     if census.count is not None or all(gpu.passed_through for gpu in read_nvidia_gpus(sys_root)):
         return []
     return [census.error or "NVML has not answered yet"]
 
 
-def _links(census: Census) -> Links:
+def _links(census: DeviceInventory) -> Links:
     links: dict[GpuUuid, dict[GpuUuid, int]] = {device.uuid: {} for device in census.devices.values()}
     for a, b in combinations(sorted(census.devices.values(), key=lambda device: device.index), 2):
         direct = min(a.nvlinks.count(b.bus_id), b.nvlinks.count(a.bus_id))

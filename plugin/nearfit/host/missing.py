@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from nearfit.host.gpus import Census
+from nearfit.host.gpus import DeviceInventory
 from nearfit.host.sysfs import PciGpu, pci_address
 from nearfit.model.machine import MissingGpus
 
 
-def find_missing(census: Census, bus: Sequence[PciGpu]) -> MissingGpus | None:
+def find_missing(census: DeviceInventory, bus: Sequence[PciGpu]) -> MissingGpus | None:
     """None until NVML has failed to start, or has answered for every GPU that it counts."""
     # The kernel module does not load without a GPU, so a node that loses its only one has no NVML.
     if not census.error and not census.complete:

@@ -11,7 +11,7 @@ _ID_LENGTH = 64
 _SHORTEST_ID = 4
 
 
-class NameBook:
+class ContainerNameCache:
     """Reads each directory and link once, however often it is asked."""
 
     def __init__(self, log_root: Path) -> None:
@@ -56,7 +56,7 @@ class NameBook:
 
 
 def read_names(log_root: Path) -> Names:
-    return NameBook(log_root).read()
+    return ContainerNameCache(log_root).read()
 
 
 def _parse_pod(directory: str) -> tuple[PodUid, PodName] | None:

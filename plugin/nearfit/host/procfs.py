@@ -10,7 +10,7 @@ _START_TIME_FIELD = 19
 _LONGEST_FILE = 1 << 16
 
 
-class Birth(NamedTuple):
+class ProcessStart(NamedTuple):
     command: bytes
     ticks: int
 
@@ -40,12 +40,12 @@ def read_file(proc_root: str, pid: int, name: str) -> bytes | None:
         return None
 
 
-def birth(proc_root: str, pid: int) -> Birth | None:
+def birth(proc_root: str, pid: int) -> ProcessStart | None:
     """psutil gives this by the wall clock and to the second, too coarse to compare with a sample's time."""
     # The command may hold spaces and brackets of its own.
     head, _, tail = (read_file(proc_root, pid, "stat") or b"").rpartition(b")")
     try:
-        return Birth(head.partition(b"(")[2], int(tail.split()[_START_TIME_FIELD]))
+        return ProcessStart(head.partition(b"(")[2], int(tail.split()[_START_TIME_FIELD]))
     except (IndexError, ValueError):
         return None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nearfit.host.cdi import GPU_UUIDS
 from nearfit.host.files import list_names
-from nearfit.host.gpus import Census, Device, GpuSource, Process, Reading
+from nearfit.host.gpus import Device, DeviceInventory, GpuSource, Process, Reading
 from nearfit.model.units import MIB, GpuUuid
 
 _DRIVER_RESERVE = 512 * MIB
@@ -37,7 +37,7 @@ class SimulatedGpus(GpuSource):
         }
 
     def start(self) -> None:
-        self._publish(Census(len(self._devices), self._devices, driver="simulated"))
+        self._publish(DeviceInventory(len(self._devices), self._devices, driver="simulated"))
         threading.Thread(target=self._run, name="simulated-gpus", daemon=True).start()
 
     def _run(self) -> None:

@@ -16,7 +16,7 @@ import msgspec
 from nearfit.kube.nesting import read_any_depth
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import MIB
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 NODES = "/api/v1/nodes"
 
@@ -39,7 +39,7 @@ class Forbidden(Rejected):
 
 
 class ApiServer:
-    def __init__(self, kubeconfig: Path | None, meters: Meters) -> None:
+    def __init__(self, kubeconfig: Path | None, meters: Metrics) -> None:
         """With no kubeconfig, it uses the pod's service account."""
         self.meters = meters
         self._kubeconfig = kubeconfig
@@ -47,7 +47,7 @@ class ApiServer:
         self._connecting = threading.Lock()
 
     @classmethod
-    def find(cls, environ: Mapping[str, str], meters: Meters) -> "ApiServer | None":
+    def find(cls, environ: Mapping[str, str], meters: Metrics) -> "ApiServer | None":
         if listed := environ.get("KUBECONFIG"):
             for path in map(Path, listed.split(os.pathsep)):
                 if path.is_file():
@@ -59,7 +59,7 @@ class ApiServer:
     def required(cls, environ: Mapping[str, str]) -> "ApiServer":
         """For commands, which also look where kubectl does."""
         own = Path(environ.get("HOME", "/"), ".kube/config")
-        if server := cls.find(environ, Meters()) or (cls(own, Meters()) if os.path.isfile(own) else None):
+        if server := cls.find(environ, Metrics()) or (cls(own, Metrics()) if os.path.isfile(own) else None):
             return server
         raise NearfitError("there is no API server to ask. Set KUBECONFIG.")
 
@@ -173,7 +173,7 @@ class _Event(msgspec.Struct):
 
 
 @dataclass
-class Follower(Generic[_Item]):
+class Reflector(Generic[_Item]):
     """Lists, then watches. After any break it lists again, since a resumed watch can miss a deletion."""
 
     server: ApiServer

@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 30.0
 _AFTER_THE_REPLY = 0.05
 
 
-class Outbox:
+class EventRecorder:
     def __init__(self, api: NodePods) -> None:
         self._api = api
         self._queue: queue.Queue[tuple[PodUid | None, Event, datetime]] = queue.Queue(MOST_WAITING)

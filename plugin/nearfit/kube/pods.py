@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from nearfit.kube.client import ApiServer, Follower
+from nearfit.kube.client import ApiServer, Reflector
 from nearfit.model import concurrency, names
 from nearfit.model.errors import NearfitError
 from nearfit.model.quantities import parse_quantity
 from nearfit.model.request import MOST_ANNOTATIONS
 from nearfit.model.units import PodUid
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 _MIRROR_OF = "kubernetes.io/config.mirror"
 
@@ -57,7 +57,7 @@ class _Pod(msgspec.Struct):
 class Pod:
     annotations: Mapping[str, str]
     """Ours, and those that were asked for."""
-    phases: concurrency.Phases
+    concurrency_groups: concurrency.ConcurrencyGroups
     finished: bool
     namespace: str
     name: str
@@ -116,7 +116,7 @@ class NodePods:
         self._pods: dict[str, Pod] = {}
         self._mirrors: dict[str, Pod] = {}
         """Both are by the UID that the API server gave, which no author can choose."""
-        self._follower = Follower(
+        self._reflector = Reflector(
             server,
             "/api/v1/pods",
             f"spec.nodeName={node_name}",
@@ -129,7 +129,7 @@ class NodePods:
     def find(
         cls,
         environ: Mapping[str, str],
-        meters: Meters,
+        meters: Metrics,
         log_root: Path = Path("/var/log"),
         labels: Collection[str] = (),
     ) -> "NodePods | None":
@@ -145,7 +145,7 @@ class NodePods:
         return cls(server, environ["NODE_NAME"], log_root, labels)
 
     def start(self) -> None:
-        self._follower.start()
+        self._reflector.start()
 
     def get(self, uid: PodUid) -> Pod | None:
         """By the UID that the kubelet uses."""
@@ -165,11 +165,11 @@ class NodePods:
 
     @property
     def error(self) -> str:
-        return self._follower.error
+        return self._reflector.error
 
     @property
     def is_current(self) -> bool:
-        return self._follower.is_current
+        return self._reflector.is_current
 
     def _replace_all(self, pods: list[Pod]) -> None:
         self._pods = {pod.api_uid: pod for pod in pods if not pod.mirror_of}

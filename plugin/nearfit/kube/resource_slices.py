@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nearfit.kube.client import ApiServer, Follower
+from nearfit.kube.client import ApiServer, Reflector
 
 _PATH = "/apis/resource.k8s.io/v1/resourceslices"
 
@@ -39,10 +39,10 @@ class ResourceSlices:
     def __init__(self, server: ApiServer, node_name: str, driver: str) -> None:
         self._slices: dict[str, list[str]] = {}
         selector = f"spec.nodeName={node_name},spec.driver={driver}"
-        self._follower = Follower(server, _PATH, selector, _parse, self._replace_all, self._change)
+        self._reflector = Reflector(server, _PATH, selector, _parse, self._replace_all, self._change)
 
     def start(self) -> None:
-        self._follower.start()
+        self._reflector.start()
 
     def uuids(self) -> set[str] | None:
         """None if some device does not name its GPU."""

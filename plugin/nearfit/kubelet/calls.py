@@ -9,7 +9,7 @@ from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from nearfit.model.errors import NearfitError
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 Context = ServicerContext[Any, Any]
 _Request = TypeVar("_Request")
@@ -22,7 +22,7 @@ class BadRequest(NearfitError):
 
 class Metered:
     resource: str
-    meters: Meters
+    meters: Metrics
     codes: Mapping[type[Exception], StatusCode]
     """Any other failure is FAILED_PRECONDITION."""
 

@@ -50,7 +50,7 @@ class _File(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Claim:
+class ContainerDevices:
     """What one container holds, by resource."""
 
     ids: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -75,11 +75,11 @@ class Claim:
             ) from None
 
 
-Claims = Mapping[str, Claim]
+PodDevices = Mapping[str, ContainerDevices]
 """A pod's, by container."""
 
 
-class Assignments:
+class DeviceCheckpoint:
     """Pods that have ended linger here until the kubelet's next allocation.
 
     The file changes with every pod, and a placement needs one pod of it, so the rest is unpacked on demand.
@@ -91,7 +91,7 @@ class Assignments:
         self._entries: dict[PodUid, list[_Entry]] = {}
         for entry in self._data.entries or ():
             self._entries.setdefault(entry.pod, []).append(entry)
-        self._claims: dict[PodUid, Claims] = {}
+        self._claims: dict[PodUid, PodDevices] = {}
 
     def _decode(self, content: bytes | msgspec.Raw, shape: Any) -> Any:
         try:
@@ -99,13 +99,13 @@ class Assignments:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise unknown_shape(self._path, error) from None
 
-    def claims(self, pod: PodUid) -> Claims:
+    def claims(self, pod: PodUid) -> PodDevices:
         if pod not in self._entries:
             return {}
         if pod not in self._claims:
-            claims: dict[str, Claim] = {}
+            claims: dict[str, ContainerDevices] = {}
             for entry in self._entries[pod]:
-                claim = claims.setdefault(entry.container, Claim())
+                claim = claims.setdefault(entry.container, ContainerDevices())
                 claim.ids[entry.resource], claim.replies[entry.resource] = entry.ids, entry.reply or b""
             self._claims[pod] = claims
         return self._claims[pod]
@@ -134,6 +134,6 @@ class Assignments:
         return [(e.pod, e.container) for e in likely if e.resource == resource and e.ids == ids]
 
 
-def assignments_file(plugins_dir: Path) -> ParsedFile[Assignments]:
+def device_checkpoint_file(plugins_dir: Path) -> ParsedFile[DeviceCheckpoint]:
     path = plugins_dir / "kubelet_internal_checkpoint"
-    return ParsedFile(path, partial(Assignments, path))
+    return ParsedFile(path, partial(DeviceCheckpoint, path))

@@ -55,7 +55,7 @@ def _state_file(path: Path, shape: type[_State[_Entry]]) -> ParsedFile[_State[_E
     return ParsedFile(path, parse)
 
 
-class Managers:
+class KubeletManagerState:
     def __init__(self, kubelet_dir: Path) -> None:
         self._memory = _state_file(kubelet_dir / "memory_manager_state", _State[list[_Block]])
         self._cpus = _state_file(kubelet_dir / "cpu_manager_state", _State[str])

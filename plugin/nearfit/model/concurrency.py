@@ -7,24 +7,24 @@ their maximum and sidecars add.
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import islice
 
-Phases = tuple[frozenset[str], ...]
+ConcurrencyGroups = tuple[frozenset[str], ...]
 
-_MOST_PHASES = 64
+_MOST_GROUPS = 64
 
 
-def from_spec(init: Sequence[tuple[str, bool]], containers: Iterable[str]) -> Phases:
+def from_spec(init: Sequence[tuple[str, bool]], containers: Iterable[str]) -> ConcurrencyGroups:
     """`init` has each init container in order, with True for a sidecar."""
-    phases = []
+    concurrency_groups = []
     sidecars: set[str] = set()
     for name, is_sidecar in init:
         if is_sidecar:
             sidecars.add(name)
         else:
-            phases.append(frozenset({name, *sidecars}))
-    return (*phases, frozenset({*containers, *sidecars}))
+            concurrency_groups.append(frozenset({name, *sidecars}))
+    return (*concurrency_groups, frozenset({*containers, *sidecars}))
 
 
-def from_shared_ids(ids: Mapping[str, Set[Hashable]]) -> Phases:
+def from_shared_ids(ids: Mapping[str, Set[Hashable]]) -> ConcurrencyGroups:
     """The kubelet gives one device ID to two containers only if they never run together."""
     together = {a: {b for b in ids if a != b and ids[a].isdisjoint(ids[b])} for a in ids}
 
@@ -37,13 +37,13 @@ def from_shared_ids(ids: Mapping[str, Set[Hashable]]) -> Phases:
             yield from cliques(chosen | {name}, open_ & together[name], done & together[name])
             open_, done = open_ - {name}, done | {name}
 
-    found = tuple(islice(cliques(frozenset(), set(ids), set()), _MOST_PHASES + 1))
-    return found if len(found) <= _MOST_PHASES else (frozenset(ids),)
+    found = tuple(islice(cliques(frozenset(), set(ids), set()), _MOST_GROUPS + 1))
+    return found if len(found) <= _MOST_GROUPS else (frozenset(ids),)
 
 
-def covering(phases: Phases, names: Iterable[str]) -> Phases:
+def covering(concurrency_groups: ConcurrencyGroups, names: Iterable[str]) -> ConcurrencyGroups:
     """Phases of just these containers. One that no phase mentions runs beside all the others."""
     wanted = frozenset(names)
-    unplaced = wanted.difference(*phases)
-    narrowed = {(phase & wanted) | unplaced for phase in phases or (frozenset(),)}
+    unplaced = wanted.difference(*concurrency_groups)
+    narrowed = {(group & wanted) | unplaced for group in concurrency_groups or (frozenset(),)}
     return tuple(sorted((p for p in narrowed if p and not any(p < q for q in narrowed)), key=sorted))

@@ -4,7 +4,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from nearfit.model.machine import Machine
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid
 
 
@@ -23,12 +23,12 @@ def with_memory(machine: Machine, nodes: Set[NumaId]) -> frozenset[NumaId]:
     return frozenset(node for node in nodes if machine.node[node].total)
 
 
-def gpu_nodes(books: Books, pod: PodUid) -> GpuNodes:
+def gpu_nodes(state: NodeState, pod: PodUid) -> GpuNodes:
     """Those of the pod's slices and whole GPUs."""
-    uuids = {uuid for grant in books.whole if grant.pod == pod for uuid in grant.gpus}
-    uuids.update(books.pods[pod].loads if pod in books.pods else ())
-    gpus = [books.machine.gpu[uuid] for uuid in uuids if uuid in books.machine.gpu]
-    nodes = cpuless_nodes(books.machine)
+    uuids = {uuid for allocation in state.whole if allocation.pod == pod for uuid in allocation.gpus}
+    uuids.update(state.pods[pod].loads if pod in state.pods else ())
+    gpus = [state.machine.gpu[uuid] for uuid in uuids if uuid in state.machine.gpu]
+    nodes = cpuless_nodes(state.machine)
     if not any(gpu.may_have_memory_node and gpu.memory_node is None for gpu in gpus):
         nodes = nodes.intersection(gpu.memory_node for gpu in gpus)
-    return GpuNodes(nodes, not books.machine.lists(uuids))
+    return GpuNodes(nodes, not state.machine.lists(uuids))

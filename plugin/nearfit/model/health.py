@@ -15,7 +15,7 @@ _REMEDIES = {
 }
 
 
-class Vitals(NamedTuple):
+class HealthSignals(NamedTuple):
     """From one reading. None is unknown."""
 
     uncorrected_errors: float | None = None
@@ -29,7 +29,7 @@ class Health:
     """One GPU's. Times are seconds on any one clock."""
 
     quiet: float
-    _vitals: Vitals = field(default_factory=Vitals)
+    _signals: HealthSignals = field(default_factory=HealthSignals)
     incident: str = ""
     """An error after which the GPU has not yet been quiet."""
     held_for: frozenset[int] = frozenset()
@@ -51,8 +51,8 @@ class Health:
     def on_loss(self) -> None:
         self.lost = True
 
-    def on_reading(self, vitals: Vitals, taken: float) -> None:
-        before, errors = self._vitals.uncorrected_errors, vitals.uncorrected_errors
+    def on_reading(self, signals: HealthSignals, taken: float) -> None:
+        before, errors = self._signals.uncorrected_errors, signals.uncorrected_errors
         self._inherited = ""
         counted = before is not None and errors is not None
         # Only a reset brings a GPU back from being lost, or lowers its count.
@@ -61,8 +61,8 @@ class Health:
         if counted and (errors or 0) > (before or 0):
             self._raise("it had an uncorrectable memory error", taken)
         # A query that fails cures nothing.
-        self._vitals = Vitals(
-            *(old if new is None else new for old, new in zip(self._vitals, vitals, strict=True))
+        self._signals = HealthSignals(
+            *(old if new is None else new for old, new in zip(self._signals, signals, strict=True))
         )
 
     def _raise(self, incident: str, now: float) -> None:
@@ -75,7 +75,7 @@ class Health:
 
     @property
     def fault(self) -> str:
-        errors, remap_failed, action = self._vitals
+        errors, remap_failed, action = self._signals
         if remap_failed:
             return "a faulty row of its memory could not be remapped, so it needs replacing"
         if action:

@@ -32,7 +32,7 @@ class Gpu:
     minor: int | None = None
     fault: str = ""
     """Why the GPU is broken, and its grants with it."""
-    withheld: str = ""
+    cordoned: str = ""
     """Why it takes no new grant, although those it has are good."""
     listed: bool = True
     """False for one that the driver does not report now, and that we only remember."""
@@ -50,7 +50,7 @@ class Gpu:
 
     @property
     def unavailable(self) -> str:
-        return self.fault or self.withheld
+        return self.fault or self.cordoned
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Machine:
         return {node.id: node for node in self.numa}
 
     @cached_property
-    def home(self) -> Mapping[GpuUuid, NumaId | None]:
+    def local_node(self) -> Mapping[GpuUuid, NumaId | None]:
         """Where each GPU's pods get host memory: its own node, else the nearest that has any."""
         return {gpu.uuid: self._nearest_with_memory(gpu.numa) for gpu in self.gpus}
 
@@ -125,11 +125,11 @@ class Machine:
         return all(uuid in self.gpu and self.gpu[uuid].listed for uuid in uuids)
 
     def is_local(self, gpu: Gpu) -> bool:
-        return gpu.numa is not None and self.home[gpu.uuid] == gpu.numa
+        return gpu.numa is not None and self.local_node[gpu.uuid] == gpu.numa
 
     def nodes_of(self, cpus: frozenset[int]) -> frozenset[NumaId]:
         return frozenset(node.id for node in self.numa if node.cpus & cpus)
 
-    def at_its_best(self) -> "Machine":
+    def assume_healthy(self) -> "Machine":
         """This machine with every GPU well and on offer."""
-        return replace(self, gpus=tuple(replace(gpu, fault="", withheld="") for gpu in self.gpus))
+        return replace(self, gpus=tuple(replace(gpu, fault="", cordoned="") for gpu in self.gpus))

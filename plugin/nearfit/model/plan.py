@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import GpuUuid, NumaId
 
 _LONGEST = 65_536
@@ -17,12 +17,12 @@ class Plan:
     numa: Mapping[NumaId, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, grant: PodGrant) -> "Plan":
-        return cls({held.container: held.gpus for held in grant.slices}, grant.numa)
+    def of(cls, allocation: Allocation) -> "Plan":
+        return cls({held.container: held.gpus for held in allocation.slices}, allocation.numa)
 
 
-def write_plan(grant: PodGrant) -> str:
-    plan = Plan.of(grant)
+def write_plan(allocation: Allocation) -> str:
+    plan = Plan.of(allocation)
     return json.dumps({"gpus": plan.gpus, "numa": plan.numa}, separators=(",", ":"))
 
 

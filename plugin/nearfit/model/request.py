@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from nearfit.model import names
-from nearfit.model.concurrency import Phases, covering
+from nearfit.model.concurrency import ConcurrencyGroups, covering
 from nearfit.model.errors import NearfitError, closest, quote
 from nearfit.model.plan import Plan, read_plan
 from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, GpuUuid, NumaId, PodUid
@@ -20,7 +20,7 @@ _LONGEST_ANNOTATION = 8192
 _Choice = TypeVar("_Choice", bound=StrEnum)
 
 
-class BadDemand(NearfitError):
+class InvalidRequest(NearfitError):
     """No node could serve the pod as it is written."""
 
 
@@ -35,7 +35,7 @@ class GpuPolicy(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class ContainerRequest:
     """One container's request. GPU amounts are for each of its GPUs."""
 
     container: str
@@ -45,11 +45,11 @@ class Ask:
     host_memory: int = 0
 
     @classmethod
-    def from_limits(cls, container: str, limits: Mapping[str, int]) -> "Ask":
+    def from_limits(cls, container: str, limits: Mapping[str, int]) -> "ContainerRequest":
         try:
             return cls(container, *_amounts(limits))
-        except BadDemand as error:
-            raise BadDemand(f"container {quote(container)}: {error}") from None
+        except InvalidRequest as error:
+            raise InvalidRequest(f"container {quote(container)}: {error}") from None
 
 
 def _amounts(limits: Mapping[str, int]) -> tuple[int, int, int, int]:
@@ -57,20 +57,20 @@ def _amounts(limits: Mapping[str, int]) -> tuple[int, int, int, int]:
     if not memory:
         if percent or count:
             asked = names.GPU_PERCENT if percent else names.GPU_COUNT
-            raise BadDemand(f"{asked} needs {names.GPU_MEMORY} beside it. Add the GiB that it will use.")
+            raise InvalidRequest(f"{asked} needs {names.GPU_MEMORY} beside it. Add the GiB that it will use.")
         return 0, 0, 0, host * GIB
     if limits.get(names.WHOLE_GPU):
-        raise BadDemand(f"it asks for both a slice and {names.WHOLE_GPU}. Keep one of them.")
+        raise InvalidRequest(f"it asks for both a slice and {names.WHOLE_GPU}. Keep one of them.")
     needed = max(1, -(-percent // WHOLE_PERCENT))
     count = count or needed
     if count < needed:
-        raise BadDemand(
+        raise InvalidRequest(
             f"{names.GPU_PERCENT}: {percent} needs {needed} GPUs, but {names.GPU_COUNT} is {count}. "
             "Raise the count or lower the percent."
         )
     for name, total in ((names.GPU_MEMORY, memory), (names.GPU_PERCENT, percent)):
         if total % count:
-            raise BadDemand(
+            raise InvalidRequest(
                 f"{name}: {total} does not divide among {count} GPUs. "
                 f"Ask for a multiple of {count}, such as {total + -total % count}."
             )
@@ -82,12 +82,14 @@ def _amount(resource: str, amount: int) -> int:
         return amount
     if amount > 0 and resource.endswith("-gib"):
         meant = amount // 10**9 if amount % 10**9 == 0 else -(-amount // GIB)
-        raise BadDemand(f"{resource} counts GiB, but {amount} looks like bytes. Write {meant}, with no unit.")
-    raise BadDemand(f"{resource} is {amount}. Write a whole number from 0 to {_LARGEST_AMOUNT}.")
+        raise InvalidRequest(
+            f"{resource} counts GiB, but {amount} looks like bytes. Write {meant}, with no unit."
+        )
+    raise InvalidRequest(f"{resource} is {amount}. Write a whole number from 0 to {_LARGEST_AMOUNT}.")
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class PlacementOptions:
     """What the pod's annotations say."""
 
     numa_policy: NumaPolicy = NumaPolicy.REQUIRED
@@ -101,7 +103,7 @@ class Wishes:
         return key not in self.never and (not self.only or key in self.only)
 
     @classmethod
-    def from_annotations(cls, annotations: Mapping[str, str]) -> "Wishes":
+    def from_annotations(cls, annotations: Mapping[str, str]) -> "PlacementOptions":
         _refuse_misspelt_keys(annotations)
         return cls(
             _choice(annotations, names.NUMA_POLICY, NumaPolicy.REQUIRED),
@@ -116,11 +118,13 @@ def _refuse_misspelt_keys(annotations: Mapping[str, str]) -> None:
     known = [key.removeprefix(names.PREFIX) for key in names.ASKED_FOR]
     ours = [key for key in annotations if key.startswith(names.PREFIX)]
     if len(ours) > MOST_ANNOTATIONS:
-        raise BadDemand(f"it has more than {MOST_ANNOTATIONS} annotations under {names.PREFIX}. Remove some.")
+        raise InvalidRequest(
+            f"it has more than {MOST_ANNOTATIONS} annotations under {names.PREFIX}. Remove some."
+        )
     for key in ours:
         word = key.removeprefix(names.PREFIX)
         if word not in known and (meant := closest(word, known, cutoff=0.8)):
-            raise BadDemand(f"annotation {quote(key)} is unknown. Did you mean {names.PREFIX}{meant}?")
+            raise InvalidRequest(f"annotation {quote(key)} is unknown. Did you mean {names.PREFIX}{meant}?")
 
 
 def _choice(annotations: Mapping[str, str], key: str, default: _Choice) -> _Choice:
@@ -129,18 +133,20 @@ def _choice(annotations: Mapping[str, str], key: str, default: _Choice) -> _Choi
     try:
         return choices(text.lower()) if text else default
     except ValueError:
-        raise BadDemand(f"annotation {key} is {quote(text)}. Write {' or '.join(choices)}.") from None
+        raise InvalidRequest(f"annotation {key} is {quote(text)}. Write {' or '.join(choices)}.") from None
 
 
 def _uuid_lists(text: str) -> tuple[frozenset[str], frozenset[str]]:
     if len(text) > _LONGEST_ANNOTATION:
-        raise BadDemand(f"annotation {names.GPU_UUID} is over {_LONGEST_ANNOTATION} characters. Shorten it.")
+        raise InvalidRequest(
+            f"annotation {names.GPU_UUID} is over {_LONGEST_ANNOTATION} characters. Shorten it."
+        )
     only: set[str] = set()
     never: set[str] = set()
     for entry in filter(None, map(str.strip, text.split(","))):
         uuid = entry.removeprefix("!").strip().lower()
         if not uuid.startswith("gpu-") or not uuid.replace("-", "").isalnum():
-            raise BadDemand(
+            raise InvalidRequest(
                 f"annotation {names.GPU_UUID} has {quote(entry)}, which is not a GPU's UUID. "
                 "Write them as 'nearfit status -o json' does, with commas between them."
             )
@@ -149,12 +155,12 @@ def _uuid_lists(text: str) -> tuple[frozenset[str], frozenset[str]]:
 
 
 @dataclass(frozen=True)
-class Demand:
+class PodRequest:
     pod: PodUid
-    asks: tuple[Ask, ...]
-    phases: Phases = ()
+    containers: tuple[ContainerRequest, ...]
+    concurrency_groups: ConcurrencyGroups = ()
     """Left empty, all the containers run together."""
-    wishes: Wishes = field(default_factory=Wishes)
+    options: PlacementOptions = field(default_factory=PlacementOptions)
     whole_gpus: tuple[GpuUuid, ...] = ()
     """Those that the kubelet has given the pod. Its memory goes near them too."""
     fixed_nodes: frozenset[NumaId] = frozenset()
@@ -164,25 +170,29 @@ class Demand:
     fixed_by: str = "the kubelet's Memory Manager"
 
     def __post_init__(self) -> None:
-        if len(self.asks) > MOST_CONTAINERS:
-            raise BadDemand(
-                f"{len(self.asks)} containers ask for nearfit's resources; the limit is {MOST_CONTAINERS}. "
-                "Split the pod."
+        if len(self.containers) > MOST_CONTAINERS:
+            raise InvalidRequest(
+                f"{len(self.containers)} containers ask for nearfit's resources; "
+                f"the limit is {MOST_CONTAINERS}. Split the pod."
             )
-        object.__setattr__(self, "phases", covering(self.phases, (ask.container for ask in self.asks)))
+        object.__setattr__(
+            self,
+            "concurrency_groups",
+            covering(self.concurrency_groups, (wanted.container for wanted in self.containers)),
+        )
 
     @cached_property
-    def slices(self) -> tuple[Ask, ...]:
+    def slices(self) -> tuple[ContainerRequest, ...]:
         """The asks for GPUs, hardest to place first."""
-        asks = (ask for ask in self.asks if ask.gpus)
-        return tuple(sorted(asks, key=lambda a: (-a.gpus, -a.gpu_memory, -a.percent, a.container)))
+        containers = (wanted for wanted in self.containers if wanted.gpus)
+        return tuple(sorted(containers, key=lambda a: (-a.gpus, -a.gpu_memory, -a.percent, a.container)))
 
     @property
     def most_gpus(self) -> int:
         """How many it has if no two of its containers share one."""
-        return sum(ask.gpus for ask in self.asks) + len(self.whole_gpus)
+        return sum(wanted.gpus for wanted in self.containers) + len(self.whole_gpus)
 
     @cached_property
     def host_memory(self) -> int:
-        sizes = {ask.container: ask.host_memory for ask in self.asks}
-        return max((sum(sizes[name] for name in phase) for phase in self.phases), default=0)
+        sizes = {wanted.container: wanted.host_memory for wanted in self.containers}
+        return max((sum(sizes[name] for name in group) for group in self.concurrency_groups), default=0)

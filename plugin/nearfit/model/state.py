@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from nearfit.model.concurrency import Phases, covering
+from nearfit.model.concurrency import ConcurrencyGroups, covering
 from nearfit.model.machine import Machine
 from nearfit.model.qrm import Entries, Entry, holder
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, NumaId, PodUid, in_gib
@@ -44,12 +44,12 @@ class Load(NamedTuple):
 IDLE = Load()
 
 
-def phase_loads(slices: Mapping[str, Load], phases: Phases) -> Iterator[Load]:
+def group_loads(slices: Mapping[str, Load], concurrency_groups: ConcurrencyGroups) -> Iterator[Load]:
     """What one pod's slices, keyed by container, put on one GPU in each phase."""
-    for phase in phases:
+    for group in concurrency_groups:
         total = IDLE
         for container, load in slices.items():
-            if container in phase:
+            if container in group:
                 total = total.plus(load)
         yield total
 
@@ -59,7 +59,7 @@ def peak(loads: Iterable[Load]) -> Load:
 
 
 @dataclass(frozen=True, slots=True)
-class ContainerGrant:
+class DeviceShare:
     """Amounts are for each of its GPUs."""
 
     container: str
@@ -69,17 +69,19 @@ class ContainerGrant:
 
 
 @dataclass(frozen=True)
-class PodGrant:
+class Allocation:
     pod: PodUid
-    slices: tuple[ContainerGrant, ...] = ()
+    slices: tuple[DeviceShare, ...] = ()
     numa: Mapping[NumaId, int] = field(default_factory=dict)
-    phases: Phases = ()
+    concurrency_groups: ConcurrencyGroups = ()
     boot_id: str = ""
     """The last boot in which the pod was seen alive."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "slices", tuple(sorted(self.slices, key=lambda s: s.container)))
-        object.__setattr__(self, "phases", covering(self.phases, (s.container for s in self.slices)))
+        object.__setattr__(
+            self, "concurrency_groups", covering(self.concurrency_groups, (s.container for s in self.slices))
+        )
 
     @cached_property
     def loads(self) -> Mapping[GpuUuid, Load]:
@@ -87,12 +89,12 @@ class PodGrant:
         for held in self.slices:
             for uuid in held.gpus:
                 on_gpu.setdefault(uuid, {})[held.container] = Load.of_slice(held.memory, held.percent)
-        return {uuid: peak(phase_loads(slices, self.phases)) for uuid, slices in on_gpu.items()}
+        return {uuid: peak(group_loads(slices, self.concurrency_groups)) for uuid, slices in on_gpu.items()}
 
     @cached_property
-    def sorted_phases(self) -> list[list[str]]:
+    def sorted_groups(self) -> list[list[str]]:
         """Kept, because each write of the checkpoint needs every pod's."""
-        return list(map(sorted, self.phases))
+        return list(map(sorted, self.concurrency_groups))
 
     @cached_property
     def holdings(self) -> tuple["Holding", ...]:
@@ -125,9 +127,9 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Books:
+class NodeState:
     machine: Machine = field(default_factory=Machine)
-    pods: Mapping[PodUid, PodGrant] = field(default_factory=dict)
+    pods: Mapping[PodUid, Allocation] = field(default_factory=dict)
     whole: tuple[WholeGrant, ...] = ()
     waiting: Mapping[PodUid, str] = field(default_factory=dict)
     """Why each pod waits, oldest first."""
@@ -140,29 +142,29 @@ class Books:
     """The SHA-256 of the Katalyst state that was last imported."""
     held_back: Mapping[PodUid, str] = field(default_factory=dict)
     """Why each pod cannot start yet on the whole GPUs that the kubelet gave it. It is not stored."""
-    unbooked: Mapping[GpuUuid, int] = field(default_factory=dict)
+    unallocated_use: Mapping[GpuUuid, int] = field(default_factory=dict)
     """The GPU memory that is in use beyond all allocations. It is not stored."""
 
-    def with_grant(self, grant: PodGrant) -> "Books":
+    def with_allocation(self, allocation: Allocation) -> "NodeState":
         return replace(
             self,
-            pods={**self.pods, grant.pod: grant},
-            waiting={pod: reason for pod, reason in self.waiting.items() if pod != grant.pod},
-            unaccounted=self.unaccounted - {grant.pod},
+            pods={**self.pods, allocation.pod: allocation},
+            waiting={pod: reason for pod, reason in self.waiting.items() if pod != allocation.pod},
+            unaccounted=self.unaccounted - {allocation.pod},
         )
 
-    def with_waiter(self, pod: PodUid, reason: str) -> "Books":
+    def with_waiter(self, pod: PodUid, reason: str) -> "NodeState":
         return (
             self if self.waiting.get(pod) == reason else replace(self, waiting={**self.waiting, pod: reason})
         )
 
-    def without(self, gone: Collection[PodUid]) -> "Books":
+    def without(self, gone: Collection[PodUid]) -> "NodeState":
         """QRM's entries stay, since its caller ends them."""
         if not gone:
             return self
         return replace(
             self,
-            pods={pod: grant for pod, grant in self.pods.items() if pod not in gone},
+            pods={pod: allocation for pod, allocation in self.pods.items() if pod not in gone},
             waiting={pod: reason for pod, reason in self.waiting.items() if pod not in gone},
             unaccounted=self.unaccounted.difference(gone),
         )
@@ -170,14 +172,14 @@ class Books:
     @cached_property
     def sliced(self) -> Mapping[GpuUuid, Load]:
         loads: dict[GpuUuid, list[Load]] = {}
-        for grant in self.pods.values():
-            for uuid, load in grant.loads.items():
+        for allocation in self.pods.values():
+            for uuid, load in allocation.loads.items():
                 loads.setdefault(uuid, []).append(load)
         return {uuid: Load.total(each) for uuid, each in loads.items()}
 
     @cached_property
     def held_whole(self) -> frozenset[GpuUuid]:
-        return frozenset(uuid for grant in self.whole for uuid in grant.gpus)
+        return frozenset(uuid for allocation in self.whole for uuid in allocation.gpus)
 
     @property
     def all_waiting(self) -> Mapping[PodUid, str]:
@@ -186,7 +188,7 @@ class Books:
     def load(self, uuid: GpuUuid) -> Load:
         """What placement counts as taken."""
         load = self.booked(uuid)
-        return load.plus(Load(self.unbooked[uuid])) if uuid in self.unbooked else load
+        return load.plus(Load(self.unallocated_use[uuid])) if uuid in self.unallocated_use else load
 
     def booked(self, uuid: GpuUuid) -> Load:
         load = self.sliced.get(uuid, IDLE)
@@ -205,7 +207,7 @@ class Books:
     @cached_property
     def numa_pins(self) -> Mapping[PodUid, Mapping[NumaId, int]]:
         """Each pod's host memory. One that asked through both APIs is charged the larger amount, once."""
-        pins = {pod: grant.numa for pod, grant in self.pods.items() if grant.numa}
+        pins = {pod: allocation.numa for pod, allocation in self.pods.items() if allocation.numa}
         for pod, entry in self.qrm_holders.items():
             pin = pins.get(pod, {})
             pins[pod] = {**pin, **{node: max(size, pin.get(node, 0)) for node, size in entry.charges.items()}}
@@ -229,8 +231,8 @@ class Books:
         return {node: 0 if node in exclusive else size for node, size in free.items()}
 
     def holdings(self) -> Iterator[Holding]:
-        for grant in self.pods.values():
-            yield from grant.holdings
+        for allocation in self.pods.values():
+            yield from allocation.holdings
         for whole in self.whole:
             for uuid in whole.gpus:
                 yield Holding(whole.pod, whole.container, uuid, self._size(uuid), WHOLE_PERCENT, whole=True)

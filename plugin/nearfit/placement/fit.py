@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from nearfit.model.request import Demand
-from nearfit.model.state import Books, PodGrant
-from nearfit.placement.search import Finding, find_grant
+from nearfit.model.request import PodRequest
+from nearfit.model.state import Allocation, NodeState
+from nearfit.placement.search import Finding, find_allocation
 from nearfit.placement.shortfall import shortfall
 
 
@@ -20,28 +20,28 @@ class Refusal:
         return f"waiting for room: {self.reason}."
 
 
-def place(books: Books, demand: Demand) -> PodGrant | Refusal:
+def place(state: NodeState, request: PodRequest) -> Allocation | Refusal:
     """All of the pod or nothing. A pod that has a grant gets the same one again."""
-    if demand.pod in books.pods:
-        return books.pods[demand.pod]
-    if books.unaccounted:
+    if request.pod in state.pods:
+        return state.pods[request.pod]
+    if state.unaccounted:
         return Refusal(
-            f"every record of what pod {min(books.unaccounted)} holds was lost, so nothing is known to be "
+            f"every record of what pod {min(state.unaccounted)} holds was lost, so nothing is known to be "
             "free until it ends or restarts"
         )
-    if nodes := books.qrm_nodes(demand.pod):
+    if nodes := state.qrm_nodes(request.pod):
         # What it holds through QRM is its own to use.
-        books = replace(books, qrm={pod: entries for pod, entries in books.qrm.items() if pod != demand.pod})
-        demand = replace(demand, fixed_nodes=nodes, fixed_by="QRM")
-    if demand.wishes.plan:
-        if grant := find_grant(books, demand).grant:
-            return grant
-        demand = replace(demand, wishes=replace(demand.wishes, plan=None))
-    if grant := find_grant(books, demand).grant:
-        return grant
-    if demand.slices and not books.machine.complete:
-        return Refusal(f"{shortfall(books, demand)}; NVML has not described every GPU")
-    empty = Books(books.machine.at_its_best())
-    if find_grant(empty, demand) == Finding(None, gave_up=False):
-        return Refusal(shortfall(empty, demand), forever=True)
-    return Refusal(shortfall(books, demand))
+        state = replace(state, qrm={pod: entries for pod, entries in state.qrm.items() if pod != request.pod})
+        request = replace(request, fixed_nodes=nodes, fixed_by="QRM")
+    if request.options.plan:
+        if allocation := find_allocation(state, request).allocation:
+            return allocation
+        request = replace(request, options=replace(request.options, plan=None))
+    if allocation := find_allocation(state, request).allocation:
+        return allocation
+    if request.slices and not state.machine.complete:
+        return Refusal(f"{shortfall(state, request)}; NVML has not described every GPU")
+    empty = NodeState(state.machine.assume_healthy())
+    if find_allocation(empty, request) == Finding(None, gave_up=False):
+        return Refusal(shortfall(empty, request), forever=True)
+    return Refusal(shortfall(state, request))

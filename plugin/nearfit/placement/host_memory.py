@@ -3,35 +3,37 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from nearfit.model.request import Demand, GpuPolicy
-from nearfit.model.state import Books
+from nearfit.model.request import GpuPolicy, PodRequest
+from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, GpuUuid, NumaId
 
 Pin = dict[NumaId, int]
 
 
-def book_memory(books: Books, demand: Demand, gpus: Collection[GpuUuid], *, strict: bool) -> Pin | None:
+def allocate_memory(
+    state: NodeState, request: PodRequest, gpus: Collection[GpuUuid], *, strict: bool
+) -> Pin | None:
     """With `strict`, only memory near the GPUs will do; a pod with no GPU gets a single node."""
-    need, free = demand.host_memory, books.numa_free
+    need, free = request.host_memory, state.numa_free
     if not need:
         return {}
-    if demand.fixed_nodes:
-        return _divide(need, dict.fromkeys(demand.fixed_nodes, 1), free)
-    homes = [books.machine.home.get(uuid) for uuid in {*gpus, *demand.whole_gpus}]
-    known = Counter(home for home in homes if home is not None)
+    if request.fixed_nodes:
+        return _divide(need, dict.fromkeys(request.fixed_nodes, 1), free)
+    local_nodes = [state.machine.local_node.get(uuid) for uuid in {*gpus, *request.whole_gpus}]
+    known = Counter(local_node for local_node in local_nodes if local_node is not None)
     if known and _each_gives_enough(need, known, free) and (pin := _divide(need, known, free)):
         return pin
     # Nothing can be promised for a GPU whose node is unknown, so its pod need not wait for it.
-    if strict and homes and None not in homes:
+    if strict and local_nodes and None not in local_nodes:
         return None
-    nearest = _nearest_first(books, demand, known or demand.cpu_nodes)
+    nearest = _nearest_first(state, request, known or request.cpu_nodes)
     for node in nearest:
         if free[node] >= need:
             return {node: need}
-    if strict and not homes:
+    if strict and not local_nodes:
         return None
     if not known and nearest:
-        nearest = _nearest_first(books, demand, [max(nearest, key=free.__getitem__)])
+        nearest = _nearest_first(state, request, [max(nearest, key=free.__getitem__)])
     return _fill(need, nearest, free)
 
 
@@ -44,30 +46,33 @@ def least_share(need: int, gpus_here: int, gpus: int) -> int:
     return -(-need * gpus_here // (2 * gpus))
 
 
-def _each_gives_enough(need: int, homes: Counter[NumaId], free: Mapping[NumaId, int]) -> bool:
-    return all(free[home] >= least_share(need, count, homes.total()) for home, count in homes.items())
+def _each_gives_enough(need: int, local_nodes: Counter[NumaId], free: Mapping[NumaId, int]) -> bool:
+    return all(
+        free[local_node] >= least_share(need, count, local_nodes.total())
+        for local_node, count in local_nodes.items()
+    )
 
 
-def worth_taking(books: Books) -> dict[NumaId, int]:
+def worth_taking(state: NodeState) -> dict[NumaId, int]:
     """The free memory, less the odd remainders that full nodes have."""
-    return {node: size for node, size in books.numa_free.items() if size >= GIB}
+    return {node: size for node, size in state.numa_free.items() if size >= GIB}
 
 
-def remoteness(books: Books, gpus: Collection[GpuUuid], pin: Pin) -> int:
+def remoteness(state: NodeState, gpus: Collection[GpuUuid], pin: Pin) -> int:
     """How far the pin's farthest node is from the GPUs; 0 when all of it is local."""
-    homes = {home for uuid in gpus if (home := books.machine.home[uuid]) is not None}
-    return max((_distance(books, homes, node) for node in pin), default=0)
+    local_nodes = {local_node for uuid in gpus if (local_node := state.machine.local_node[uuid]) is not None}
+    return max((_distance(state, local_nodes, node) for node in pin), default=0)
 
 
-def _distance(books: Books, origins: Collection[NumaId], node: NumaId) -> int:
-    return min((books.machine.node[origin].distance(node) for origin in origins), default=0)
+def _distance(state: NodeState, origins: Collection[NumaId], node: NumaId) -> int:
+    return min((state.machine.node[origin].distance(node) for origin in origins), default=0)
 
 
-def _nearest_first(books: Books, demand: Demand, origins: Collection[NumaId]) -> list[NumaId]:
-    sign = 1 if demand.wishes.gpu_policy is GpuPolicy.PACK else -1
-    free, planned = worth_taking(books), demand.wishes.plan.numa if demand.wishes.plan else {}
+def _nearest_first(state: NodeState, request: PodRequest, origins: Collection[NumaId]) -> list[NumaId]:
+    sign = 1 if request.options.gpu_policy is GpuPolicy.PACK else -1
+    free, planned = worth_taking(state), request.options.plan.numa if request.options.plan else {}
     return sorted(
-        free, key=lambda node: (_distance(books, origins, node), node not in planned, sign * free[node], node)
+        free, key=lambda node: (_distance(state, origins, node), node not in planned, sign * free[node], node)
     )
 
 

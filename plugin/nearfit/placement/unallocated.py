@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from nearfit.model.machine import Gpu
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, GpuUuid, PodUid
 
 TOLERATED = 256 * MIB
@@ -20,29 +20,31 @@ class MemoryUse(NamedTuple):
     free: int = 0
 
 
-def unbooked(books: Books, use: Mapping[GpuUuid, MemoryUse], live: Collection[PodUid]) -> dict[GpuUuid, int]:
+def unallocated_use(
+    state: NodeState, use: Mapping[GpuUuid, MemoryUse], live: Collection[PodUid]
+) -> dict[GpuUuid, int]:
     """In whole GiB, the unit of requests, so that it changes only when a placement could."""
     found = {}
-    for gpu in books.machine.gpus:
-        if gpu.uuid in use and gpu.allocatable and gpu.uuid not in books.held_whole:
+    for gpu in state.machine.gpus:
+        if gpu.uuid in use and gpu.allocatable and gpu.uuid not in state.held_whole:
             # Allocatable memory is rounded down to GiB, and the rest is nobody's.
             spare = use[gpu.uuid].total + use[gpu.uuid].free - gpu.allocatable if gpu.memory else 0
-            excess = _excess(books, gpu, use[gpu.uuid], live) - max(TOLERATED, min(spare, GIB))
+            excess = _excess(state, gpu, use[gpu.uuid], live) - max(TOLERATED, min(spare, GIB))
             if excess > 0:
                 found[gpu.uuid] = min(gpu.allocatable, -(-excess // GIB) * GIB)
     return found
 
 
-def _excess(books: Books, gpu: Gpu, use: MemoryUse, live: Collection[PodUid]) -> int:
+def _excess(state: NodeState, gpu: Gpu, use: MemoryUse, live: Collection[PodUid]) -> int:
     """One pod's unused booking does not make up for another's overrun, since it may be used at any time."""
     over = ended = 0
     for pod, used in use.by_pod.items():
         if pod is not None and pod not in live:
             ended += used  # The reading is older than the pod's end.
             continue
-        load = books.pods[pod].loads.get(gpu.uuid) if pod in books.pods and pod else None
+        load = state.pods[pod].loads.get(gpu.uuid) if pod in state.pods and pod else None
         over += max(0, used - (load.memory if load else 0))
     # Where a GPU's memory is a NUMA node, its total includes the page cache, which gives way.
     if gpu.may_have_memory_node or gpu.memory is None:
         return over
-    return max(over, use.total - ended - books.booked(gpu.uuid).memory)
+    return max(over, use.total - ended - state.booked(gpu.uuid).memory)

@@ -135,19 +135,19 @@ def read_node(raw: msgspec.Raw) -> GpuNode:
         if percent
         else api_objects.amount(node.labels.get(names.MEMORY_LABEL, 0))
     )
-    if node.books is None:
+    if node.state is None:
         # NVIDIA's feature discovery gives MiB.
         return GpuNode(
             node.name, sliced, api_objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024, None
         )
-    sizes = {gpu.uuid: gpu.allocatable for gpu in node.books.machine.gpus if gpu.allocatable}
-    whole = [gpu.allocatable / GIB for gpu in node.books.machine.gpus if gpu.pool is Pool.WHOLE]
+    sizes = {gpu.uuid: gpu.allocatable for gpu in node.state.machine.gpus if gpu.allocatable}
+    whole = [gpu.allocatable / GIB for gpu in node.state.machine.gpus if gpu.pool is Pool.WHOLE]
     shares = {
         uid: sum(
             max(load.memory / sizes[gpu], load.percent / WHOLE_PERCENT)
-            for gpu, load in grant.loads.items()
+            for gpu, load in allocation.loads.items()
             if gpu in sizes
         )
-        for uid, grant in node.books.pods.items()
+        for uid, allocation in node.state.pods.items()
     }
     return GpuNode(node.name, sliced, sum(whole) / max(1, len(whole)), shares)

@@ -22,7 +22,7 @@ class Seen:
     charges: list[Charge] = field(default_factory=list)
 
 
-class Ledger:
+class UsageTracker:
     def __init__(self, started: float) -> None:
         self.records: dict[Name, Record] = {}
         self.pods: dict[PodUid, Seen] = {}

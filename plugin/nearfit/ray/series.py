@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from nearfit.kube.client import Follower
-from nearfit.ray.ledger import Ledger
+from nearfit.kube.client import Reflector
+from nearfit.ray.ledger import UsageTracker
 from nearfit.ray.objects import CLUSTER, JOB, KINDS, SERVICE
 from nearfit.ray.records import Record
 from nearfit.runtime.exposition import Sample, column, family, labels
@@ -41,9 +41,9 @@ def _family(name: str, samples: Iterable[Sample]) -> list[str]:
     return family(name, HELP[name], samples)
 
 
-def of_kuberay(ledger: Ledger) -> Iterator[str]:
+def of_kuberay(tracker: UsageTracker) -> Iterator[str]:
     by_kind: dict[str, list[tuple[str, Record]]] = {kind: [] for kind in KINDS}
-    for name, record in ledger.records.items():
+    for name, record in tracker.records.items():
         by_kind[name.kind].append(
             (labels(name=name.name, namespace=name.namespace, uid=record.object.uid), record)
         )
@@ -83,12 +83,12 @@ def _condition(objects: Sequence[tuple[str, Record]], kind: str) -> Iterator[Sam
             yield f'{key},condition="{"true" if holds else "false"}"', 1
 
 
-def of_objects(ledger: Ledger) -> Iterator[str]:
-    keys = {name: labels(**name._asdict()) for name in ledger.records}
+def of_objects(tracker: UsageTracker) -> Iterator[str]:
+    keys = {name: labels(**name._asdict()) for name in tracker.records}
     with_uid = {
-        name: f"{keys[name]},{labels(uid=record.object.uid)}" for name, record in ledger.records.items()
+        name: f"{keys[name]},{labels(uid=record.object.uid)}" for name, record in tracker.records.items()
     }
-    records, listed = ledger.records.values(), list(keys.values())
+    records, listed = tracker.records.values(), list(keys.values())
     yield from _family("nearfit_ray_info", ((key, 1) for key in with_uid.values()))
     results = ((keys[record.object.name], record.result) for record in records)
     yield from _family(
@@ -109,9 +109,9 @@ def of_objects(ledger: Ledger) -> Iterator[str]:
         yield from column(f"nearfit_ray_{name}", HELP[f"nearfit_ray_{name}"], listed, values)
     shares = (
         (f"{with_uid[charge.record.object.name]},{labels(pod=seen.pod.name, pod_uid=uid)}", charge.share)
-        for uid, seen in ledger.pods.items()
+        for uid, seen in tracker.pods.items()
         for charge in seen.charges
-        if charge.share and ledger.records.get(charge.record.object.name) is charge.record
+        if charge.share and tracker.records.get(charge.record.object.name) is charge.record
     )
     yield from _family("nearfit_ray_pod_share_ratio", shares)
     yield from _family(
@@ -119,10 +119,10 @@ def of_objects(ledger: Ledger) -> Iterator[str]:
     )
 
 
-def of_namespaces(ledger: Ledger) -> Iterator[str]:
+def of_namespaces(tracker: UsageTracker) -> Iterator[str]:
     name, each = (
         "nearfit_ray_namespace_{}_total".format,
-        [(labels(namespace=n), t) for n, t in ledger.totals.items()],
+        [(labels(namespace=n), t) for n, t in tracker.totals.items()],
     )
     yield from _family(name("gpu_assigned_seconds"), ((key, totals.gpu_seconds) for key, totals in each))
     yield from _family(name("gpu_wait_seconds"), ((key, totals.wait_seconds) for key, totals in each))
@@ -134,7 +134,7 @@ def of_namespaces(ledger: Ledger) -> Iterator[str]:
     yield from _family(name("jobs"), results)
 
 
-def of_watches(followers: Mapping[str, Follower[Any]]) -> Iterator[str]:
+def of_watches(followers: Mapping[str, Reflector[Any]]) -> Iterator[str]:
     listed = {kind: follower for kind, follower in followers.items() if follower.listed}
     yield from _family(
         "nearfit_ray_state_age_seconds", ((labels(kind=kind), f.age) for kind, f in listed.items())

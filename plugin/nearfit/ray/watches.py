@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from nearfit.kube.client import NODES, ApiServer, Follower
+from nearfit.kube.client import NODES, ApiServer, Reflector
 from nearfit.ray.holdings import GpuNode, RayPod, read_node, read_pod
-from nearfit.ray.ledger import Ledger
+from nearfit.ray.ledger import UsageTracker
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, JOB, KINDS, ORIGIN_KIND, RayObject, read_object
 from nearfit.scheduler.api_objects import PODS, UNFINISHED
 
@@ -24,18 +24,18 @@ _POD_LABELS = {"Pod": CLUSTER_LABEL, "Submitter": f"{ORIGIN_KIND}={JOB},!{CLUSTE
 
 class Watches:
     def __init__(self, server: ApiServer, clock: Callable[[], float]) -> None:
-        self._ledger, self._clock, self._lock = Ledger(clock()), clock, threading.Lock()
+        self._store, self._clock, self._lock = UsageTracker(clock()), clock, threading.Lock()
         self._said, self._blind_at, self.has_counted = "", clock(), False
-        self.followers: dict[str, Follower[Any]] = {
-            "Node": Follower(server, NODES, "", read_node, self._list_nodes, self._node)
+        self.followers: dict[str, Reflector[Any]] = {
+            "Node": Reflector(server, NODES, "", read_node, self._list_nodes, self._node)
         }
         for kind, labels in _POD_LABELS.items():
             on_list = partial(self._list_pods, in_cluster=kind == "Pod")
-            self.followers[kind] = Follower(server, PODS, UNFINISHED, read_pod, on_list, self._pod, labels)
+            self.followers[kind] = Reflector(server, PODS, UNFINISHED, read_pod, on_list, self._pod, labels)
         for kind in KINDS:
             path, read = f"/apis/ray.io/v1/{kind.lower()}s", partial(read_object, kind)
             on_list = partial(self._list_objects, kind)
-            self.followers[kind] = Follower(server, path, "", read, on_list, self._object, optional=True)
+            self.followers[kind] = Reflector(server, path, "", read, on_list, self._object, optional=True)
 
     def start(self) -> None:
         for follower in self.followers.values():
@@ -71,52 +71,52 @@ class Watches:
         self._said = said
 
     @contextlib.contextmanager
-    def counted(self, within: float = 0) -> Iterator[Ledger]:
+    def counted(self, within: float = 0) -> Iterator[UsageTracker]:
         """Nothing is charged while pods cannot be seen. Those that have lasted are charged afterwards."""
         with self._lock:
-            is_due = (now := self._clock()) - self._ledger.counted_to >= within
+            is_due = (now := self._clock()) - self._store.counted_to >= within
             if self._sees_enough(now) and is_due:
-                self._ledger.count(now)
+                self._store.count(now)
                 self.has_counted = True
-            yield self._ledger
+            yield self._store
 
     def _list_objects(self, kind: str, listed: list[RayObject]) -> None:
         names, is_news = {found.name for found in listed}, self.followers[kind].listed
-        with self.counted(_PRECISION) as ledger:
-            for name in [name for name in ledger.records if name.kind == kind and name not in names]:
-                del ledger.records[name]
+        with self.counted(_PRECISION) as tracker:
+            for name in [name for name in tracker.records if name.kind == kind and name not in names]:
+                del tracker.records[name]
             for found in listed:
-                ledger.set_object(found, self._clock(), is_news=is_news)
+                tracker.set_object(found, self._clock(), is_news=is_news)
 
     def _object(self, found: RayObject, deleted: bool) -> None:
-        with self.counted(_PRECISION) as ledger:
-            ledger.set_object(found, self._clock(), is_news=True)
+        with self.counted(_PRECISION) as tracker:
+            tracker.set_object(found, self._clock(), is_news=True)
             if deleted:
-                del ledger.records[found.name]
+                del tracker.records[found.name]
 
     def _list_pods(self, listed: list[RayPod], *, in_cluster: bool) -> None:
         uids = {pod.uid for pod in listed}
-        with self.counted(_PRECISION) as ledger:
-            for pod in [seen.pod for seen in ledger.pods.values() if seen.pod.uid not in uids]:
+        with self.counted(_PRECISION) as tracker:
+            for pod in [seen.pod for seen in tracker.pods.values() if seen.pod.uid not in uids]:
                 if in_cluster == (pod.parent is None or pod.parent.name.kind == CLUSTER):
-                    del ledger.pods[pod.uid]
+                    del tracker.pods[pod.uid]
             for pod in listed:
-                ledger.set_pod(pod)
+                tracker.set_pod(pod)
 
     def _pod(self, pod: RayPod, deleted: bool) -> None:
-        with self.counted(_PRECISION) as ledger:
-            ledger.set_pod(pod)
+        with self.counted(_PRECISION) as tracker:
+            tracker.set_pod(pod)
             if deleted:
-                del ledger.pods[pod.uid]
+                del tracker.pods[pod.uid]
 
     def _list_nodes(self, listed: list[GpuNode]) -> None:
-        with self.counted(_PRECISION) as ledger:
-            ledger.nodes = {node.name: node for node in listed}
+        with self.counted(_PRECISION) as tracker:
+            tracker.nodes = {node.name: node for node in listed}
 
     def _node(self, node: GpuNode, deleted: bool) -> None:
         # Most changes are a kubelet's heartbeat.
-        if deleted or self._ledger.nodes.get(node.name) != node:
-            with self.counted(_PRECISION) as ledger:
-                ledger.nodes[node.name] = node
+        if deleted or self._store.nodes.get(node.name) != node:
+            with self.counted(_PRECISION) as tracker:
+                tracker.nodes[node.name] = node
                 if deleted:
-                    del ledger.nodes[node.name]
+                    del tracker.nodes[node.name]

@@ -9,7 +9,7 @@ from nearfit.model.errors import NearfitError
 log = logging.getLogger(__name__)
 
 
-class Problems:
+class Conditions:
     """Any thread may call `current`. One thread changes them."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
-class Meters:
+class Metrics:
     calls: Counter[Key] = field(default_factory=Counter)
     call_times: Timings = field(default_factory=Timings)
     registrations: Counter[Key] = field(default_factory=Counter)

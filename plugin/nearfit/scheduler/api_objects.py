@@ -253,7 +253,7 @@ def _companions(spec: _PodSpec) -> tuple[tuple[Expression, ...], ...]:
 
 
 @functools.lru_cache(4096)
-def _phases(init: tuple[tuple[str, bool], ...], containers: tuple[str, ...]) -> concurrency.Phases:
+def _phases(init: tuple[tuple[str, bool], ...], containers: tuple[str, ...]) -> concurrency.ConcurrencyGroups:
     return concurrency.from_spec(init, containers)
 
 
@@ -293,7 +293,7 @@ def read_node(raw: msgspec.Raw) -> Node:
         published = annotation.decode(text)
     except NearfitError as error:
         return replace(node, trouble=str(error))
-    return replace(node, books=published.books, published=published.time)
+    return replace(node, state=published.state, published=published.time)
 
 
 def _interned(labels: Mapping[str, str]) -> dict[str, str]:

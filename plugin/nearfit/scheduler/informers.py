@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from nearfit.formats.annotation import STALE_SECONDS
-from nearfit.kube.client import NODES, ApiServer, Follower
+from nearfit.kube.client import NODES, ApiServer, Reflector
 from nearfit.scheduler.api_objects import PODS, UNFINISHED, read_budget, read_node, read_pod
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.nodes import Node
@@ -17,9 +17,9 @@ _BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 
 
 def _unless_stale(node: Node, now: float) -> Node:
-    if node.books is None or now - node.published <= STALE_SECONDS:
+    if node.state is None or now - node.published <= STALE_SECONDS:
         return node
-    return replace(node, books=None, trouble=f"its books are stale: over {STALE_SECONDS // 60} minutes old")
+    return replace(node, state=None, trouble=f"its books are stale: over {STALE_SECONDS // 60} minutes old")
 
 
 def read_once(server: ApiServer, now: float) -> Cluster:
@@ -48,7 +48,9 @@ class Mirror:
             (_BUDGETS, "", read_budget, self._list_budgets, self._budget),
         ]
         self._followers = [
-            Follower(server, path, selector, read, partial(hand_over, on_list), partial(hand_over, on_change))
+            Reflector(
+                server, path, selector, read, partial(hand_over, on_list), partial(hand_over, on_change)
+            )
             for path, selector, read, on_list, on_change in kinds
         ]
 
@@ -70,7 +72,7 @@ class Mirror:
             for node in [
                 node
                 for node in self.cluster.nodes.values()
-                if now - node.published > STALE_SECONDS and node.books
+                if now - node.published > STALE_SECONDS and node.state
             ]:
                 self._node(node)
 

@@ -21,7 +21,7 @@ def of_extender(recorder: Recorder, cluster: Cluster, victims: int) -> Iterator[
     yield from histogram(
         name("plugin_duration_seconds"), "A sample of plugins' steps.", steps, recorder.plugins
     )
-    usable = sum(node.books is not None for node in cluster.nodes.values())
+    usable = sum(node.state is not None for node in cluster.nodes.values())
     nodes = [(labels(books="usable"), usable), (labels(books="unusable"), len(cluster.nodes) - usable)]
     yield from family(name("nodes"), "Nodes, by their books.", nodes)
     counts = len(cluster.waiting), len(cluster.reservations), len(cluster.nominations)

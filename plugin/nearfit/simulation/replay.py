@@ -63,10 +63,10 @@ def replay(order: Order, policy: str) -> Iterator[Placement]:
             yield Placement(pod)
             continue
         view = table.view(choice.column)
-        table.put(view.plus(pod, choice.grant))
-        uuids = choice.grant.loads if choice.grant else ()
+        table.put(view.plus(pod, choice.allocation))
+        uuids = choice.allocation.loads if choice.allocation else ()
         yield Placement(
-            pod, view.node.name, tuple(sorted(view.books.machine.gpu[uuid].index for uuid in uuids))
+            pod, view.node.name, tuple(sorted(view.state.machine.gpu[uuid].index for uuid in uuids))
         )
 
 

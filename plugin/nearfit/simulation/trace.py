@@ -7,7 +7,7 @@ from pathlib import Path
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, GpuUuid, PodUid
 from nearfit.scheduler.framework.nodes import Node
 from nearfit.scheduler.framework.pods import Pod
@@ -44,7 +44,7 @@ def read_pods(path: Path) -> list[Pod]:
 
 def capacity(nodes: Iterable[Node]) -> int:
     """In thousandths of a GPU."""
-    return MILLI * sum(len(node.books.machine.gpus) for node in nodes if node.books)
+    return MILLI * sum(len(node.state.machine.gpus) for node in nodes if node.state)
 
 
 def gpu_demand(pod: Pod) -> int:
@@ -73,9 +73,9 @@ def _cpu_and_memory(row: Row) -> tuple[int, int]:
 
 
 @functools.lru_cache(256)
-def _empty(gpus: int, model: str) -> Books:
+def _empty(gpus: int, model: str) -> NodeState:
     size = MILLI * GIB
-    return Books(Machine(tuple(Gpu(GpuUuid(f"GPU-{n}"), n, size, size, name=model) for n in range(gpus))))
+    return NodeState(Machine(tuple(Gpu(GpuUuid(f"GPU-{n}"), n, size, size, name=model) for n in range(gpus))))
 
 
 def _pod(name: str, row: Row) -> Pod:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nearfit.config.settings import Settings
 from nearfit.host.container_runtime import Runtime
-from nearfit.host.gpus import Census
+from nearfit.host.gpus import DeviceInventory
 from nearfit.model.machine import Machine
 from nearfit.node.delivery import Delivery
 
@@ -51,7 +51,7 @@ def from_text(result: Result, text: str) -> Finding:
 @dataclass(frozen=True, slots=True)
 class Node:
     settings: Settings
-    census: Census
+    census: DeviceInventory
     machine: Machine
     delivery: Delivery
     exporter_only: bool

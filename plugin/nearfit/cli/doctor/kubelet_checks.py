@@ -9,19 +9,19 @@ from nearfit.cli.service import find_api
 from nearfit.config.knobs import read_knobs
 from nearfit.formats.checkpoint import Damaged
 from nearfit.host.files import list_names, require_writable
-from nearfit.kubelet.device_checkpoint import assignments_file
-from nearfit.kubelet.manager_state import Managers
+from nearfit.kubelet.device_checkpoint import device_checkpoint_file
+from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.kubelet.sockets import KUBELET_SOCKET, check_directory, check_length, listener
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.versions import NEWEST_MINOR, OLDEST_MINOR, SUPPORTED_KUBERNETES, minor_of
 from nearfit.node.controllers.node_publisher import kubelet_version
-from nearfit.node.frontends.deviceplugin.conflicts import Rivals
+from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
 from nearfit.node.frontends.qrm.endpoint import SOCKET
 from nearfit.node.frontends.qrm.frontend import katalyst_serves
 from nearfit.node.frontends.qrm.katalyst import take_over
-from nearfit.node.manager.store import read_books
-from nearfit.runtime.metrics import Meters
+from nearfit.node.manager.store import read_state
+from nearfit.runtime.metrics import Metrics
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _WHERE = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."
@@ -38,7 +38,7 @@ def sockets(node: Node) -> Iterator[Finding]:
     path = _socket(node)
     if not node.exporter_only:
         check_directory(path.parent)
-        assignments_file(node.settings.plugins_dir).read()
+        device_checkpoint_file(node.settings.plugins_dir).read()
     yield (
         fault(f"Nothing answers on {path}.", _WHERE)
         if listener(path) is None
@@ -49,7 +49,7 @@ def sockets(node: Node) -> Iterator[Finding]:
 def version(node: Node) -> Iterator[Finding]:
     supported = f"nearfit supports Kubernetes {SUPPORTED_KUBERNETES}"
     try:
-        api = find_api(node.settings, Meters())
+        api = find_api(node.settings, Metrics())
         found = kubelet_version(api.server, api.node_name) if api else ""
     except NearfitError as error:
         yield skipped(f"{supported}, and could not read this node's version: {error}")
@@ -84,11 +84,11 @@ def pid_namespace(node: Node) -> Iterator[Finding]:
 def rivals(node: Node) -> Iterator[Finding]:
     if not node.machine.gpus:
         yield skipped("There is no GPU.")
-    elif rival := Rivals(node.settings).find(
-        node.machine, assignments_file(node.settings.plugins_dir).read()
+    elif conflict := ConflictDetector(node.settings).find(
+        node.machine, device_checkpoint_file(node.settings.plugins_dir).read()
     ):
         yield fault(
-            f"Another GPU plugin, {rival.name}, advertises GPUs of this node, so nearfit withholds them.",
+            f"Another GPU plugin, {conflict.name}, advertises GPUs of this node, so nearfit withholds them.",
             "Take it off this node, or run only 'nearfit exporter' beside it.",
         )
     else:
@@ -96,7 +96,7 @@ def rivals(node: Node) -> Iterator[Finding]:
 
 
 def memory_manager(node: Node) -> Iterator[Finding]:
-    if Managers(node.settings.kubelet_dir).pins_memory():
+    if KubeletManagerState(node.settings.kubelet_dir).pins_memory():
         yield warning(
             "It pins Guaranteed pods by books of its own, so together we can overfill a NUMA node.",
             "Set the kubelet's memoryManagerPolicy to None, or cover its pods with --reserved-memory.",
@@ -111,10 +111,10 @@ def qrm(node: Node) -> Iterator[Finding]:
     check_length(settings.qrm_dir / SOCKET, "--qrm-socket-dir")
     read_knobs(settings.qrm_knobs)
     try:
-        books = read_books(settings.state_dir) or Books()
+        state = read_state(settings.state_dir) or NodeState()
     except NearfitError:
-        books = Books()  # Another check tells of it.
-    new = take_over(books, settings).qrm.keys() - books.qrm.keys()
+        state = NodeState()  # Another check tells of it.
+    new = take_over(state, settings).qrm.keys() - state.qrm.keys()
     if katalyst_serves(settings):
         yield fault(
             "Katalyst's own memory plugin is running, so nearfit waits.",
@@ -143,8 +143,8 @@ def directories(node: Node) -> Iterator[Finding]:
             yield fault(f"{there} is full, so no pod can be placed.", "Free some room there.")
             return
     try:
-        books = read_books(settings.state_dir)
+        state = read_state(settings.state_dir)
     except Damaged as error:
         yield warning(f"{error}.", "Start 'nearfit node', which rebuilds it.")
     else:
-        yield ok(f"They are writable, and {len(books.pods) if books else 0} pods have grants.")
+        yield ok(f"They are writable, and {len(state.pods) if state else 0} pods have grants.")

@@ -11,11 +11,11 @@ from nearfit.cli import service
 from nearfit.cli.doctor import delivery_checks, gpu_checks, kubelet_checks, runtime_checks
 from nearfit.cli.doctor.findings import Finding, Node, Result, from_text
 from nearfit.config.settings import Settings
-from nearfit.host.gpus import Census
+from nearfit.host.gpus import DeviceInventory
 from nearfit.host.inventory import Inventory
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.node.delivery import Delivery
 
 Check = Callable[[Node], Iterator[Finding]]
@@ -74,7 +74,7 @@ def _for_node(settings: Settings) -> list[str]:
     return [name for name in _CHECKS if name not in needless]
 
 
-def _look_at_gpus(settings: Settings) -> tuple[Census, Machine, str]:
+def _look_at_gpus(settings: Settings) -> tuple[DeviceInventory, Machine, str]:
     """Last comes what would stop `nearfit node` from starting with these settings."""
     source = None
     try:
@@ -85,11 +85,11 @@ def _look_at_gpus(settings: Settings) -> tuple[Census, Machine, str]:
             i: "NVML hangs" for i, device in census.devices.items() if device.uuid not in source.readings
         }
         inventory = Inventory(settings, source, read_only=True)
-        machine = inventory.machine(Books())
+        machine = inventory.machine(NodeState())
         gpus = tuple(replace(gpu, fault=silent.get(gpu.index, gpu.fault)) for gpu in machine.gpus)
         return census, replace(machine, gpus=gpus), inventory.unmatched_selection()
     except NearfitError as error:
-        return source.census if source else Census(count=0), Machine(), str(error)
+        return source.census if source else DeviceInventory(count=0), Machine(), str(error)
     finally:
         if source:
             source.stop()

@@ -8,7 +8,7 @@ TRIAL_STATUS = 100
 """A trial exits with this plus the number of GPUs that it could read."""
 
 
-class Orders(msgspec.Struct):
+class ProbeConfig(msgspec.Struct):
     """The probe's one argument."""
 
     interval: float

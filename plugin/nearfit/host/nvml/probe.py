@@ -19,7 +19,15 @@ from nearfit.host.nvml.calls.errors import Error, Handle, is_lost
 from nearfit.host.nvml.calls.events import Events
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.host.nvml.calls.telemetry import Telemetry
-from nearfit.host.nvml.messages import TRIAL_STATUS, Message, NoDriver, Orders, Raised, Topology, Unreadable
+from nearfit.host.nvml.messages import (
+    TRIAL_STATUS,
+    Message,
+    NoDriver,
+    ProbeConfig,
+    Raised,
+    Topology,
+    Unreadable,
+)
 
 _SHORTEST_WINDOW = 1.0
 _LONGEST_RETRY = 5.0
@@ -30,7 +38,7 @@ _FAILURES_FOR_FAULT = 3
 
 
 class _Probe:
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: ProbeConfig) -> None:
         self.wanted_caps: Caps = {}
         self._library, self._interval, self._profiling = orders.library, orders.interval, orders.profiling
         self._output, self._turn = threading.Lock(), threading.Lock()
@@ -159,7 +167,7 @@ def _trial(library: str) -> None:
 
 def main() -> None:
     threading.excepthook = _die
-    orders = msgspec.json.decode(sys.argv[1], type=Orders)
+    orders = msgspec.json.decode(sys.argv[1], type=ProbeConfig)
     probe = _Probe(orders)
     threading.Thread(
         target=partial(_trial, orders.library) if orders.trial else probe.run, daemon=True

@@ -15,19 +15,19 @@ from typing import IO
 
 import msgspec
 
-from nearfit.host.gpus import Caps, Census, Device, GpuSource, Reading
+from nearfit.host.gpus import Caps, Device, DeviceInventory, GpuSource, Reading
 from nearfit.host.nvml.library import find_library
 from nearfit.host.nvml.messages import (
     TRIAL_STATUS,
     Driver,
     Message,
     NoDriver,
-    Orders,
+    ProbeConfig,
     Raised,
     Topology,
     Unreadable,
 )
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ class NvmlGpus(GpuSource):
         *,
         profiling: bool = False,
         roots: Sequence[Path] = (),
-        meters: Meters | None = None,
+        meters: Metrics | None = None,
     ) -> None:
         """A probe may be replaced when a GPU has given no good reading for `patience` seconds."""
         super().__init__(interval)
         self._patience = patience + interval
-        self._profiling, self._roots, self._meters = profiling, roots, meters or Meters()
+        self._profiling, self._roots, self._meters = profiling, roots, meters or Metrics()
         self._child: subprocess.Popen[bytes] | None = None
         self._trial: subprocess.Popen[bytes] | None = None
         self._next_trial = 0.0
@@ -70,7 +70,7 @@ class NvmlGpus(GpuSource):
             try:
                 self._run_probe()
             except OSError as error:
-                self._publish(Census(error=f"the NVML probe did not start: {error}"))
+                self._publish(DeviceInventory(error=f"the NVML probe did not start: {error}"))
             except Exception:
                 log.exception("the NVML probe's reader failed")
             pause = 1.0 if time.monotonic() - began > self._patience else min(2 * pause, _LONGEST_PAUSE)
@@ -110,7 +110,7 @@ class NvmlGpus(GpuSource):
 
     def _listen(self, orders: IO[bytes], output: IO[bytes]) -> None:
         """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
-        census, mapped, shown = Census(), False, None
+        census, mapped, shown = DeviceInventory(), False, None
         began = counted = time.monotonic()
         ordered: Caps | None = None
         last_good: dict[int, float] = {}
@@ -125,7 +125,7 @@ class NvmlGpus(GpuSource):
                     raised = {xid: self.xids.get(xid, 0) + count for xid, count in xids}
                     self.xids = {xid: n for xid, n in self.xids.items() if xid not in raised} | raised
                 case NoDriver(reason):
-                    self._publish(Census(error=reason))
+                    self._publish(DeviceInventory(error=reason))
                     return
                 case Reading():
                     self._record(message)
@@ -133,7 +133,7 @@ class NvmlGpus(GpuSource):
                         self._meters.sample_times.add((), message.took)
                         last_good |= {i: now for i, d in census.devices.items() if d.uuid == message.uuid}
                 case Driver(version, count, excluded):
-                    census, counted = Census(count, driver=version, excluded=excluded), now
+                    census, counted = DeviceInventory(count, driver=version, excluded=excluded), now
                 case Device() | Unreadable() | Topology():
                     census, mapped = _updated(census, message), mapped or isinstance(message, Topology)
             ready = (census.complete and mapped) or now - counted > _CENSUS_PATIENCE
@@ -157,7 +157,7 @@ class NvmlGpus(GpuSource):
 
     def _spawn(self, *, trial: bool) -> subprocess.Popen[bytes]:
         # Looked for each time, since the driver may be installed after we start.
-        orders = Orders(self.interval, self._profiling, str(find_library(self._roots) or ""), trial)
+        orders = ProbeConfig(self.interval, self._profiling, str(find_library(self._roots) or ""), trial)
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", msgspec.json.encode(orders)],
             # By default each GPU's thread would get a heap of its own, which never shrinks.
@@ -169,7 +169,7 @@ class NvmlGpus(GpuSource):
         )
 
 
-def _over(old: Census, new: Census) -> Census:
+def _over(old: DeviceInventory, new: DeviceInventory) -> DeviceInventory:
     """A GPU that the new probe has not reached yet is still as the old one described it."""
     if old.count != new.count:
         return new
@@ -184,7 +184,7 @@ def _over(old: Census, new: Census) -> Census:
     )
 
 
-def _updated(census: Census, message: Device | Unreadable | Topology) -> Census:
+def _updated(census: DeviceInventory, message: Device | Unreadable | Topology) -> DeviceInventory:
     if isinstance(message, Topology):
         return replace(census, pcie_levels={(a, b): level for a, b, level in message.levels})
     devices = {index: device for index, device in census.devices.items() if index != message.index}

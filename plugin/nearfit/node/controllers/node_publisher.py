@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from nearfit.formats.annotation import RENEW_SECONDS, encode
-from nearfit.kube.client import NODES, ApiServer, Follower
+from nearfit.kube.client import NODES, ApiServer, Reflector
 from nearfit.model.errors import NearfitError
 from nearfit.model.names import BOOKS, NODE_LABELS
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 
 _SHORTEST_PAUSE = 1.0
 # Write after the placement that woke us has ended, because the HTTP call competes with it for the GIL.
@@ -42,7 +42,7 @@ class _Node(msgspec.Struct):
 class _Ours(NamedTuple):
     name: str
     labels: dict[str, str]
-    books: str | None
+    state: str | None
 
 
 def _ours(raw: msgspec.Raw) -> _Ours:
@@ -59,30 +59,30 @@ def kubelet_version(server: ApiServer, node: str) -> str:
 
 def unlabel_all(server: ApiServer) -> list[str]:
     """Returns the nodes that had our labels or books."""
-    done = [node.name for node in server.list_all(NODES, "", _ours)[0] if node.labels or node.books]
+    done = [node.name for node in server.list_all(NODES, "", _ours)[0] if node.labels or node.state]
     for name in done:
         metadata = {"labels": dict.fromkeys(NODE_LABELS), "annotations": {BOOKS: None}}
         server.send("patch nodes", f"{NODES}/{name}", {"metadata": metadata})
     return done
 
 
-class OwnNode:
+class NodePublisher:
     """Watches the node, so that it writes only when something differs and soon after it does."""
 
     def __init__(self, server: ApiServer, node: str) -> None:
         self._server, self._node = server, node
-        self._follower = Follower(
+        self._reflector = Reflector(
             server, NODES, f"metadata.name={node}", _ours, self._on_list, self._on_change
         )
         self._labels: Mapping[str, str] | None = None
-        self._books: Books | None = None
+        self._state: NodeState | None = None
         self._seen: _Ours | None = None
         self._published_at = 0.0
         self._wake = threading.Event()
         self._failure = ""
 
     def start(self) -> None:
-        self._follower.start()
+        self._reflector.start()
         threading.Thread(target=self._run, name="own node", daemon=True).start()
 
     def label(self, labels: Mapping[str, str] | None) -> None:
@@ -91,14 +91,14 @@ class OwnNode:
             self._labels = labels
             self._wake.set()
 
-    def publish(self, books: Books) -> None:
-        if books is not self._books:
-            self._books = books
+    def publish(self, state: NodeState) -> None:
+        if state is not self._state:
+            self._state = state
             self._wake.set()
 
     @property
     def trouble(self) -> str:
-        cause = self._follower.error or self._failure
+        cause = self._reflector.error or self._failure
         return cause and (
             f"The node's labels and books cannot be written: {cause}. "
             "Mend that, or turn off --node-labels and --publish-books."
@@ -113,14 +113,14 @@ class OwnNode:
         self._on_list([] if deleted else [node])
 
     def _changes(self, seen: _Ours) -> dict[str, Any]:
-        labels, books, now, changes = self._labels, self._books, time.time(), dict[str, Any]()
+        labels, state, now, changes = self._labels, self._state, time.time(), dict[str, Any]()
         if labels is not None and labels != seen.labels:
             changes["labels"] = {key: labels.get(key) for key in NODE_LABELS}
-        if books and (
-            abs(now - self._published_at) > RENEW_SECONDS or encode(books, self._published_at) != seen.books
+        if state and (
+            abs(now - self._published_at) > RENEW_SECONDS or encode(state, self._published_at) != seen.state
         ):
             self._published_at = now
-            changes["annotations"] = {BOOKS: encode(books, now)}
+            changes["annotations"] = {BOOKS: encode(state, now)}
         return changes
 
     def _run(self) -> None:

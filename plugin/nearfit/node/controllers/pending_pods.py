@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nearfit.kube import actions
 from nearfit.kube.pods import NodePods
 from nearfit.model.errors import NearfitError
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 
 log = logging.getLogger(__name__)
@@ -24,12 +24,14 @@ class Leaving:
         self.pods: set[PodUid] = set()
 
 
-class Timeouts:
+class PendingPodEvictor:
     """On a thread of its own, since the API server can be slow."""
 
-    def __init__(self, timeout: float, books: Callable[[], Books], api: NodePods, leaving: Leaving) -> None:
+    def __init__(
+        self, timeout: float, state: Callable[[], NodeState], api: NodePods, leaving: Leaving
+    ) -> None:
         self._leaving = leaving
-        self._timeout, self._books, self._api = timeout, books, api
+        self._timeout, self._state, self._api = timeout, state, api
         self._due: dict[PodUid, float] = {}
         self.trouble = ""
         api.server.meters.placement_evictions[()] = 0
@@ -47,9 +49,9 @@ class Timeouts:
 
     def act(self, now: float) -> None:
         # Time without the API server does not count: a pod may have waited for nothing else.
-        waiting = self._books().waiting if self._api.is_current else {}
+        waiting = self._state().waiting if self._api.is_current else {}
         self._due = {uid: self._due.get(uid, now + self._timeout) for uid in waiting}
-        self._leaving.pods.intersection_update(self._books().waiting)
+        self._leaving.pods.intersection_update(self._state().waiting)
         if not waiting:
             self.trouble = ""
         for uid in [uid for uid, due in self._due.items() if now >= due]:
@@ -64,7 +66,7 @@ class Timeouts:
     def _evict(self, uid: PodUid) -> None:
         api = self._api
         with self._leaving.lock:
-            pod, reason = api.get(uid), self._books().waiting.get(uid)
+            pod, reason = api.get(uid), self._state().waiting.get(uid)
             # Evicting a static pod would only remove its mirror.
             if reason is None or pod is None or pod.api_uid != uid:
                 return

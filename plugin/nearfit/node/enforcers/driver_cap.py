@@ -11,10 +11,10 @@ from nearfit.host.cgroup_names import container_of
 from nearfit.host.cgroups import PodCgroup
 from nearfit.host.files import list_names
 from nearfit.host.gpus import FAILED, GpuSource, Reading
-from nearfit.host.pod_logs import NameBook
+from nearfit.host.pod_logs import ContainerNameCache
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, Limit
-from nearfit.model.state import Books, ContainerGrant, Holding
+from nearfit.model.state import DeviceShare, Holding, NodeState
 from nearfit.model.units import MIB, GpuUuid, PodUid
 
 _PIPES_INSIDE = "/run/nearfit/mps"
@@ -26,7 +26,7 @@ class Mps:
     def __init__(self, settings: Settings) -> None:
         self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
 
-    def edits(self, held: ContainerGrant) -> list[Edits]:
+    def edits(self, held: DeviceShare) -> list[Edits]:
         if self._pipes is None:
             return []
         mounts = {_PIPES_INSIDE: self._pipes} | ({"/dev/shm": self._shm} if self._shm else {})
@@ -52,30 +52,32 @@ class Limits:
         self._settings = settings
         self._source = source
         self._inputs: tuple[object, ...] = ()
-        self._names = NameBook(settings.log_root)
+        self._names = ContainerNameCache(settings.log_root)
         self._cgroups: Mapping[tuple[PodUid, str], list[str]] = {}
 
-    def update(self, books: Books, pods: Mapping[PodUid, PodCgroup]) -> None:
+    def update(self, state: NodeState, pods: Mapping[PodUid, PodCgroup]) -> None:
         """The pod's cgroup is capped too. That may hold a container until its own cap is set."""
-        if not self._settings.driver_limits or not (books.pods or self._source.wanted_caps):
+        if not self._settings.driver_limits or not (state.pods or self._source.wanted_caps):
             return
         # A container that starts changes the names. One that ends changes nothing here, hence the clock.
-        inputs = books.pods, pods, (names := self._names.read()), time.monotonic() // _RELIST_SECONDS
+        inputs = state.pods, pods, (names := self._names.read()), time.monotonic() // _RELIST_SECONDS
         if inputs == self._inputs:
             return
         wanted: dict[GpuUuid, dict[str, int]] = {}
         cgroups: dict[tuple[PodUid, str], list[str]] = {}
-        capped = [g for g in books.pods.values() if g.slices and g.pod in pods and not pods[g.pod].v1]
-        for grant in capped:
-            path = pods[grant.pod].path
+        capped = [g for g in state.pods.values() if g.slices and g.pod in pods and not pods[g.pod].v1]
+        for allocation in capped:
+            path = pods[allocation.pod].path
             for child in sorted(list_names(path)):
-                if owner := names.container(container_of(child), grant.pod):
+                if owner := names.container(container_of(child), allocation.pod):
                     cgroups.setdefault(owner, []).append(f"{path}/{child}")
-            for uuid, load in grant.loads.items():
+            for uuid, load in allocation.loads.items():
                 wanted.setdefault(uuid, {})[path] = load.memory
-            for held in grant.slices:
+            for held in allocation.slices:
                 for uuid in held.gpus:
-                    wanted[uuid] |= dict.fromkeys(cgroups.get((grant.pod, held.container), ()), held.memory)
+                    wanted[uuid] |= dict.fromkeys(
+                        cgroups.get((allocation.pod, held.container), ()), held.memory
+                    )
         self._cgroups, self._source.wanted_caps, self._inputs = cgroups, wanted, inputs
 
     def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:

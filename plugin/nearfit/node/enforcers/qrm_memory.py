@@ -12,15 +12,15 @@ from nearfit.host.cgroup_names import container_of
 from nearfit.host.cgroups import Cgroups, PodCgroup
 from nearfit.host.files import list_names
 from nearfit.host.migration import migrate_pages
-from nearfit.host.pod_logs import NameBook
+from nearfit.host.pod_logs import ContainerNameCache
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entry, Knob
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.enforcers.qrm_pins import BoundPodPins
 from nearfit.placement.qrm.sets import Nodes, Sets
-from nearfit.runtime.conditions import Problems
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.conditions import Conditions
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,12 @@ _MIGRATE_ON_CHANGE = Knob("1", "cpuset", {"v1": "cpuset.memory_migrate"})
 class Enforcer:
     """On threads of its own: the kernel can take minutes over either."""
 
-    def __init__(self, settings: Settings, books: Callable[[], Books], meters: Meters) -> None:
-        self.problems = Problems()
-        self._settings, self._books, self._meters = settings, books, meters
-        self._cgroups, self._names = Cgroups(settings.cgroup_root), NameBook(settings.log_root)
+    def __init__(self, settings: Settings, state: Callable[[], NodeState], meters: Metrics) -> None:
+        self.conditions = Conditions()
+        self._settings, self._state, self._meters = settings, state, meters
+        self._cgroups, self._names = Cgroups(settings.cgroup_root), ContainerNameCache(settings.log_root)
         self._pins = BoundPodPins(settings.host_root, self._cgroups)
-        self._seen: Books | None = None
+        self._seen: NodeState | None = None
         self._sets: dict[_Key, Nodes] = {}
         self._moves: queue.SimpleQueue[tuple[_Key, list[PodCgroup]]] = queue.SimpleQueue()
         self._queued: set[_Key] = set()
@@ -54,22 +54,22 @@ class Enforcer:
 
     def _run(self) -> None:
         while True:
-            with self.problems.noting("cgroups"):
+            with self.conditions.noting("cgroups"):
                 self._step()
             time.sleep(1)
 
     def _step(self) -> None:
-        books = self._books()
-        if books is not self._seen:
-            now = Sets(books)
+        state = self._state()
+        if state is not self._seen:
+            now = Sets(state)
             sets = {
                 (pod, name): now.of(pod, e)
-                for pod, entries in books.qrm.items()
+                for pod, entries in state.qrm.items()
                 for name, e in entries.items()
             }
             # A container that is new to us may have run anywhere: before a crash, or before it was asked for.
             shrunk = [key for key, nodes in sets.items() if nodes and self._sets.get(key, now.every) - nodes]
-            self._seen, self._sets = books, sets
+            self._seen, self._sets = state, sets
             self._due = {key: times for key, times in self._due.items() if times and key in sets}
             self._due |= {key: [0, time.monotonic() + _CALLER_APPLIES_WITHIN] for key in shrunk}
         due = {key for key, times in self._due.items() if times and times[0] <= time.monotonic()}
@@ -80,8 +80,8 @@ class Enforcer:
             del self._due[key][0]
         if time.monotonic() >= self._knobs_due:
             self._knobs_due = time.monotonic() + _KNOB_SECONDS
-            self.problems.set("knobs", list(self._write_knobs(books)))
-        self.problems.set("systemd", list(self._pins.apply(books)))
+            self.conditions.set("knobs", list(self._write_knobs(state)))
+        self.conditions.set("systemd", list(self._pins.apply(state)))
 
     def _find(self, keys: set[_Key]) -> Iterator[tuple[_Key, list[PodCgroup]]]:
         """Those that are running."""
@@ -101,7 +101,7 @@ class Enforcer:
             self._queued.discard(key)
             # As it is now, which may not be as it was when this was queued.
             targets = self._sets.get(key, frozenset())
-            sources = Sets(self._books()).every - targets
+            sources = Sets(self._state()).every - targets
             try:
                 for pid in (
                     (pid for cgroup in cgroups for pid in cgroup.pids()) if sources and targets else ()
@@ -126,10 +126,10 @@ class Enforcer:
             knobs["memory_migrate"] = _MIGRATE_ON_CHANGE
         return knobs
 
-    def _write_knobs(self, books: Books) -> Iterator[str]:
+    def _write_knobs(self, state: NodeState) -> Iterator[str]:
         wanted = {
             (pod, name): knobs
-            for pod, entries in books.qrm.items()
+            for pod, entries in state.qrm.items()
             for name, e in entries.items()
             if (knobs := self._knobs_of(e))
         }

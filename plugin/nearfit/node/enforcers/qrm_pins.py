@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nearfit.host.cgroups import Cgroups
 from nearfit.model.gpu_memory_nodes import cpuless_nodes
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.enforcers.systemd_pins import SystemdPins
 from nearfit.placement.qrm.sets import Sets
@@ -16,17 +16,17 @@ class BoundPodPins:
         self._systemd, self._cgroups = SystemdPins(host_root), cgroups
         self._pinned: set[PodUid] = set()
 
-    def apply(self, books: Books) -> Iterator[str]:
+    def apply(self, state: NodeState) -> Iterator[str]:
         """Yields warnings."""
-        if not (wanted := books.qrm_holders.keys() | self._pinned):
+        if not (wanted := state.qrm_holders.keys() | self._pinned):
             return
-        cgroups, sets, cpuless = self._cgroups.pods(), Sets(books), cpuless_nodes(books.machine)
+        cgroups, sets, cpuless = self._cgroups.pods(), Sets(state), cpuless_nodes(state.machine)
         # A pod that is no longer bound may have a pin from the device plugin, which then looks after it.
-        wanted -= books.numa_pins.keys() - books.qrm_holders.keys()
+        wanted -= state.numa_pins.keys() - state.qrm_holders.keys()
         self._pinned = {pod for pod in wanted if pod in cgroups and cgroups[pod].unit}
         for pod in sorted(self._pinned):
             cgroup = cgroups[pod]
-            if entry := books.qrm_holders.get(pod):
+            if entry := state.qrm_holders.get(pod):
                 nodes = sets.cpuset(pod, entry, cgroup.parent.forbidden(cpuless) if cpuless else cpuless)
             else:
                 # The kernel refuses to empty the cpuset.mems of a running pod.

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from nearfit.host.cgroups import PodCgroup
 from nearfit.kube.pods import NodePods
-from nearfit.kubelet.device_checkpoint import Assignments, Claims
+from nearfit.kubelet.device_checkpoint import DeviceCheckpoint, PodDevices
 from nearfit.model import names
-from nearfit.model.state import Books, WholeGrant
+from nearfit.model.state import NodeState, WholeGrant
 from nearfit.model.units import GpuUuid, PodUid
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class PodSnapshot:
     cgroups: Mapping[PodUid, PodCgroup]
-    assignments: Assignments | None
+    assignments: DeviceCheckpoint | None
     """None if the kubelet's checkpoint is missing or unreadable, which says nothing of any pod."""
     boot_id: str
     in_grace: bool
     """Whether pods from before a reboot may still come back."""
     api: NodePods | None
 
-    def claims(self, pod: PodUid) -> Claims:
+    def claims(self, pod: PodUid) -> PodDevices:
         return self.assignments.claims(pod) if self.assignments else {}
 
     def has_ended(self, pod: PodUid, last_boot: str | None = None) -> bool:
@@ -33,16 +33,16 @@ class Sighting:
         seen = self.api.get(pod) if self.api else None
         return seen is not None and seen.finished
 
-    def ended(self, books: Books) -> set[PodUid]:
-        doubtful = books.pods.keys() - self.cgroups.keys()
-        doubtful |= books.pods.keys() - self.assignments.pods if self.assignments else set()
-        granted = {pod for pod in doubtful if self.has_ended(pod, books.pods[pod].boot_id)}
-        return granted.union(filter(self.has_ended, (*books.waiting, *books.unaccounted)))
+    def ended(self, state: NodeState) -> set[PodUid]:
+        doubtful = state.pods.keys() - self.cgroups.keys()
+        doubtful |= state.pods.keys() - self.assignments.pods if self.assignments else set()
+        granted = {pod for pod in doubtful if self.has_ended(pod, state.pods[pod].boot_id)}
+        return granted.union(filter(self.has_ended, (*state.waiting, *state.unaccounted)))
 
-    def whole_claims(self, books: Books) -> Iterator[WholeGrant]:
+    def whole_claims(self, state: NodeState) -> Iterator[WholeGrant]:
         """What the kubelet has allocated to live pods as `nvidia.com/gpu`."""
         for pod, container, resource, ids in self._uncounted():
-            gpus = tuple(sorted(GpuUuid(id_) for id_ in ids if id_ in books.machine.gpu))
+            gpus = tuple(sorted(GpuUuid(id_) for id_ in ids if id_ in state.machine.gpu))
             if gpus and resource == names.WHOLE_GPU:
                 yield WholeGrant(pod, container, gpus)
 

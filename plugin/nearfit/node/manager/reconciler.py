@@ -9,11 +9,11 @@ from typing import Protocol
 from nearfit.config.settings import Settings
 from nearfit.kubelet.sockets import remove_dead_sockets, watch_sockets
 from nearfit.model import names
-from nearfit.node.frontends.deviceplugin.device_lists import Offer
+from nearfit.node.frontends.deviceplugin.device_lists import DeviceList
 from nearfit.node.frontends.deviceplugin.endpoint import Endpoint
 from nearfit.node.frontends.deviceplugin.servicers import CountedServicer, Servicer, WholeServicer
-from nearfit.node.manager.manager import Keeper
-from nearfit.runtime.metrics import Meters
+from nearfit.node.manager.manager import ResourceManager
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,20 @@ class Plugin:
     def __init__(
         self,
         settings: Settings,
-        keeper: Keeper,
-        meters: Meters,
+        manager: ResourceManager,
+        meters: Metrics,
         first_reading: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`first_reading` waits for NVML, if the GPUs have not been read yet."""
         self._first_reading, self._is_starting = first_reading, first_reading is not None
         self._meters = meters
         self._directory = settings.plugins_dir
-        self._keeper = keeper
+        self._manager = manager
         self._serves_devices = settings.serves_devices
         self._fronts: list[Front] = []
         self._endpoints: Mapping[str, Endpoint] = {}
         remove_dead_sockets(self._directory)
-        self._offers = keeper.reconcile()
+        self._offers = manager.reconcile()
         self._reconciled = time.monotonic()
 
     def add(self, front: Front) -> None:
@@ -77,16 +77,16 @@ class Plugin:
                 else:
                     await asyncio.sleep(_RECONCILE_SECONDS)
                 try:
-                    self._offers = await self._keeper.later(self._reconcile)
+                    self._offers = await self._manager.later(self._reconcile)
                     self._reconciled = time.monotonic()
                 except Exception:
                     log.exception("reconciling failed; the grants and device lists stand as they were")
                 # One round later, so that the kubelet has the full lists by the time we are ready.
                 self._is_starting = first_reading is not None
 
-    def _reconcile(self) -> dict[str, Offer]:
+    def _reconcile(self) -> dict[str, DeviceList]:
         began = time.perf_counter()
-        offers = self._keeper.reconcile()
+        offers = self._manager.reconcile()
         self._meters.reconcile_times.add((), time.perf_counter() - began)
         return offers
 
@@ -96,17 +96,17 @@ class Plugin:
             self._endpoints = {**self._endpoints, resource: endpoint}
             tasks.create_task(endpoint.run())
         for resource, endpoint in self._endpoints.items():
-            offer = self._offers.get(resource) or Offer({}, contested=endpoint.servicer.offer.contested)
+            offer = self._offers.get(resource) or DeviceList({}, contested=endpoint.servicer.offer.contested)
             endpoint.servicer.publish(offer)
             endpoint.set_active(not offer.contested)
 
     def _servicer(self, resource: str) -> Servicer:
         if resource == names.WHOLE_GPU:
-            return WholeServicer(self._meters, lambda: self._keeper.whole_terms)
+            return WholeServicer(self._meters, lambda: self._manager.whole_terms)
         return CountedServicer(resource, self._meters, self._prepare)
 
     async def _prepare(self, resource: str, ids: frozenset[str]) -> None:
-        await self._keeper.later(lambda: self._keeper.prepare(resource, ids))
+        await self._manager.later(lambda: self._manager.prepare(resource, ids))
 
     def _wake_endpoints(self) -> None:
         """A new kubelet fails pods unless we register at once."""

@@ -12,8 +12,8 @@ from nearfit.formats import checkpoint
 from nearfit.host.files import FileTooLarge, read_bounded, write_atomically
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
-from nearfit.model.state import Books
-from nearfit.runtime.metrics import Meters
+from nearfit.model.state import NodeState
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Busy(NearfitError):
     """Another process is the writer."""
 
 
-def read_books(state_dir: Path) -> Books | None:
+def read_state(state_dir: Path) -> NodeState | None:
     """None if there is no checkpoint."""
     path = state_dir / CHECKPOINT
     try:
@@ -45,11 +45,11 @@ def read_books(state_dir: Path) -> Books | None:
         raise checkpoint.Damaged(f"{path} is damaged: {error}") from None
 
 
-class Ledger:
+class StateStore:
     """Any thread may read `books`. One thread changes them."""
 
-    def __init__(self, state_dir: Path, meters: Meters | None = None) -> None:
-        self._meters = meters or Meters()
+    def __init__(self, state_dir: Path, meters: Metrics | None = None) -> None:
+        self._meters = meters or Metrics()
         self._meters.writes.update({("ok",): 0, ("error",): 0})
         self._path = state_dir / CHECKPOINT
         self._lock = _lock(state_dir)
@@ -62,12 +62,12 @@ class Ledger:
             raise
         self.restored = self._stored is not None
         self._spare = state_dir / _SPARE
-        self.books = self._stored or self._from_spare()
+        self.state = self._stored or self._from_spare()
         self._spared: object = None
 
-    def _restore(self) -> Books | None:
+    def _restore(self) -> NodeState | None:
         try:
-            return read_books(self._path.parent)
+            return read_state(self._path.parent)
         except checkpoint.Damaged as error:
             aside = self._path.with_name(f"{CHECKPOINT}.damaged-{time.time_ns()}")
             try:
@@ -79,39 +79,39 @@ class Ledger:
             self.damage = f"{error}. It is kept as {aside.name}, and the books were rebuilt."
             return None
 
-    def _from_spare(self) -> Books:
+    def _from_spare(self) -> NodeState:
         """Slices have their CDI specs as a second record. QRM's grants have this."""
         try:
             spare = checkpoint.decode(read_bounded(self._spare))
         except (OSError, NearfitError):
-            return Books()
+            return NodeState()
         log.info("rebuilt the QRM grants of %d pods from %s", len(spare.qrm), self._spare)
-        return Books(qrm=spare.qrm, imported=spare.imported)
+        return NodeState(qrm=spare.qrm, imported=spare.imported)
 
-    def _keep_spare(self, books: Books, content: bytes) -> None:
+    def _keep_spare(self, state: NodeState, content: bytes) -> None:
         """Not synced: it is for damage to the checkpoint, which a power cut does not do."""
-        if (books.qrm, books.imported) != self._spared:
+        if (state.qrm, state.imported) != self._spared:
             with contextlib.suppress(OSError):
-                if books.qrm or books.imported:
+                if state.qrm or state.imported:
                     write_atomically(self._spare, content, durable=False)
                 else:
                     self._spare.unlink(missing_ok=True)
-                self._spared = books.qrm, books.imported
+                self._spared = state.qrm, state.imported
 
     def close(self) -> None:
         os.close(self._lock)
 
     def observe(self, machine: Machine) -> None:
         """What the hardware does is so, whether or not it can be written down."""
-        if machine != self.books.machine:
-            self.books = replace(self.books, machine=machine)
+        if machine != self.state.machine:
+            self.state = replace(self.state, machine=machine)
 
-    def commit(self, books: Books) -> None:
+    def commit(self, state: NodeState) -> None:
         """On disk first. If that fails, the books stay as they were."""
-        if books is not self._stored and not self._is_stored(books):
+        if state is not self._stored and not self._is_stored(state):
             began = time.perf_counter()
             try:
-                write_atomically(self._path, content := checkpoint.encode(books), durable=True)
+                write_atomically(self._path, content := checkpoint.encode(state), durable=True)
             except OSError as error:
                 self._meters.writes["error",] += 1
                 # The file may or may not have been replaced.
@@ -122,17 +122,19 @@ class Ledger:
                 ) from None
             self._meters.writes["ok",] += 1
             self._meters.write_times.add((), time.perf_counter() - began)
-            self._keep_spare(books, content)
-        self.books = self._stored = books
+            self._keep_spare(state, content)
+        self.state = self._stored = state
 
-    def _is_stored(self, books: Books) -> bool:
+    def _is_stored(self, state: NodeState) -> bool:
         """A waiter's reason alone is not worth a synced write, and measurements are not stored."""
         old = self._stored
         return (
             old is not None
-            and list(old.waiting) == list(books.waiting)
-            and replace(old, waiting=books.waiting, held_back=books.held_back, unbooked=books.unbooked)
-            == books
+            and list(old.waiting) == list(state.waiting)
+            and replace(
+                old, waiting=state.waiting, held_back=state.held_back, unallocated_use=state.unallocated_use
+            )
+            == state
         )
 
     def rewrite_if_missing(self) -> None:

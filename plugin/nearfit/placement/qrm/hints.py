@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nearfit.model.qrm import Level, Role
-from nearfit.model.request import Demand, NumaPolicy
-from nearfit.model.state import Books, PodGrant
+from nearfit.model.request import NumaPolicy, PodRequest
+from nearfit.model.state import Allocation, NodeState
 from nearfit.model.units import NumaId, in_gib, join_ids
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
 from nearfit.placement.qrm.sets import Sets
 from nearfit.placement.qrm.subsets import Subset, subsets
-from nearfit.placement.search import find_grant
+from nearfit.placement.search import find_allocation
 
 # Katalyst's: on more nodes than this, a set has at most one node to spare.
 _MANY_NODES = 16
@@ -22,47 +22,47 @@ class Hints(NamedTuple):
     preferred_size: int
 
 
-def hints(books: Books, request: Request, slices: Demand | None = None) -> Hints | None:
+def hints(state: NodeState, request: Request, slices: PodRequest | None = None) -> Hints | None:
     """None for no preference. `slices` is what the pod will ask of the device plugin, if that is known."""
-    request.check(books)
+    request.check(state)
     if request.is_left_alone:
         return None
     entry = request.entry
-    if not request.speaks_for_pod(books):
+    if not request.speaks_for_pod(state):
         if entry.level is Level.SHARED and not entry.binding and entry.role is not Role.SIDECAR:
-            _check_shared(books, request)
+            _check_shared(state, request)
         return None
-    held = request.held(books)
+    held = request.held(state)
     if held and (request.resizing or held.quantity >= request.total):
         if held.quantity < request.total:
-            require_room(books, request, frozenset(held.charges))
+            require_room(state, request, frozenset(held.charges))
         return Hints([tuple(sorted(held.charges))], len(held.charges))
-    if len(pin := _pin(books, request)) > 1:
-        require_room(books, request, pin)
+    if len(pin := _pin(state, request)) > 1:
+        require_room(state, request, pin)
         return Hints([tuple(sorted(pin))], len(pin))
-    room = _room(books, request)
-    return _near_its_gpus(books, request, _fresh(books, request, room), room, slices)
+    room = _room(state, request)
+    return _near_its_gpus(state, request, _fresh(state, request, room), room, slices)
 
 
-def _pin(books: Books, request: Request) -> frozenset[NumaId]:
+def _pin(state: NodeState, request: Request) -> frozenset[NumaId]:
     """The nodes that the device plugin has charged the pod to."""
-    return frozenset(books.pods[request.pod].numa if request.pod in books.pods else ())
+    return frozenset(state.pods[request.pod].numa if request.pod in state.pods else ())
 
 
-def _room(books: Books, request: Request) -> dict[NumaId, int]:
+def _room(state: NodeState, request: Request) -> dict[NumaId, int]:
     """The bytes that the pod could have on each node."""
-    if books.unaccounted:
-        raise NoRoom(f"every record of what pod {min(books.unaccounted)} holds was lost, so no room is known")
-    others = request.others(books)
+    if state.unaccounted:
+        raise NoRoom(f"every record of what pod {min(state.unaccounted)} holds was lost, so no room is known")
+    others = request.others(state)
     taken = {node for pin in others.numa_pins.values() for node in pin} if request.entry.exclusive else ()
-    pin = _pin(books, request)
-    nodes = (node.id for node in books.machine.numa if node.has_host_memory and (not pin or node.id in pin))
+    pin = _pin(state, request)
+    nodes = (node.id for node in state.machine.numa if node.has_host_memory and (not pin or node.id in pin))
     return {node: 0 if node in taken else others.numa_free[node] for node in nodes}
 
 
-def require_room(books: Books, request: Request, nodes: frozenset[NumaId]) -> dict[NumaId, int]:
+def require_room(state: NodeState, request: Request, nodes: frozenset[NumaId]) -> dict[NumaId, int]:
     """Returns the room on each node."""
-    room, pin = _room(books, request), _pin(books, request)
+    room, pin = _room(state, request), _pin(state, request)
     there = sum(room.get(node, 0) for node in nodes)
     if there < max(1, request.total):
         raise NoRoom(f"{_needs(request)}, and NUMA node {join_ids(nodes)} can give it {in_gib(there)}")
@@ -81,20 +81,20 @@ def _needs(request: Request) -> str:
     return f"the pod needs {in_gib(request.total)} GiB" + " on nodes of its own" * request.entry.exclusive
 
 
-def _check_shared(books: Books, request: Request) -> None:
+def _check_shared(state: NodeState, request: Request) -> None:
     """As in Katalyst, other unbound pods are not counted."""
-    if _pin(books, request):
+    if _pin(state, request):
         return
-    there = sum(books.numa_free[node] for node in Sets(books).shared)
+    there = sum(state.numa_free[node] for node in Sets(state).shared)
     if request.total > there:
         raise NoRoom(f"{_needs(request)}, and the NUMA nodes with no bound pod have {in_gib(there)}")
 
 
-def _fresh(books: Books, request: Request, room: dict[NumaId, int]) -> Hints:
-    machine, exclusive = books.machine, request.entry.exclusive
+def _fresh(state: NodeState, request: Request, room: dict[NumaId, int]) -> Hints:
+    machine, exclusive = state.machine, request.entry.exclusive
     if not request.total:
         raise Unsupported("a pod that is bound to a NUMA node must ask for memory")
-    largest = max((max(node.allocatable, books.numa_assigned[node.id]) for node in machine.numa), default=0)
+    largest = max((max(node.allocatable, state.numa_assigned[node.id]) for node in machine.numa), default=0)
     fewest = -(-request.total // max(1, largest))
     if fewest > 1 and not exclusive:
         raise NoRoom(
@@ -115,20 +115,20 @@ def _fresh(books: Books, request: Request, room: dict[NumaId, int]) -> Hints:
 
 
 def _near_its_gpus(
-    books: Books, request: Request, found: Hints, room: dict[NumaId, int], slices: Demand | None
+    state: NodeState, request: Request, found: Hints, room: dict[NumaId, int], slices: PodRequest | None
 ) -> Hints:
     """A pod bound away from every GPU with room would wait for good. If all are away, all stay."""
-    home, given = books.machine.home, frozenset(node for node, size in room.items() if size)
-    if grant := books.pods.get(request.pod):
-        near = [nodes for nodes in found.sets if _is_near(books, grant, given.intersection(nodes))]
+    local_node, given = state.machine.local_node, frozenset(node for node, size in room.items() if size)
+    if allocation := state.pods.get(request.pod):
+        near = [nodes for nodes in found.sets if _is_near(state, allocation, given.intersection(nodes))]
     elif slices and slices.slices:
-        strict = replace(slices, wishes=replace(slices.wishes, numa_policy=NumaPolicy.REQUIRED))
-        view, verdicts, near = request.others(books), dict[frozenset[NumaId], bool](), []
+        strict = replace(slices, options=replace(slices.options, numa_policy=NumaPolicy.REQUIRED))
+        view, verdicts, near = request.others(state), dict[frozenset[NumaId], bool](), []
         for nodes in found.sets:
             gets = given.intersection(nodes)
-            key = gets.intersection(home.values()) or frozenset([min(gets)])
+            key = gets.intersection(local_node.values()) or frozenset([min(gets)])
             if key not in verdicts and len(verdicts) < _MOST_SEARCHES:
-                verdicts[key] = bool(find_grant(view, replace(strict, fixed_nodes=gets)).grant)
+                verdicts[key] = bool(find_allocation(view, replace(strict, fixed_nodes=gets)).allocation)
             near += [nodes] if verdicts.get(key) else []
     else:
         return found
@@ -137,5 +137,5 @@ def _near_its_gpus(
     return Hints(near, found.preferred_size + len(near[0]) - smallest) if near else found
 
 
-def _is_near(books: Books, grant: PodGrant, nodes: frozenset[NumaId]) -> bool:
-    return all(books.machine.home.get(uuid) in (*nodes, None) for uuid in grant.loads)
+def _is_near(state: NodeState, allocation: Allocation, nodes: frozenset[NumaId]) -> bool:
+    return all(state.machine.local_node.get(uuid) in (*nodes, None) for uuid in allocation.loads)

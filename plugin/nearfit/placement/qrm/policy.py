@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nearfit.model.qrm import Entry, Level, Role, holder
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, join_ids
 from nearfit.placement.qrm.hints import require_room
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
@@ -13,41 +13,41 @@ MOST_CONTAINERS = 4096
 
 
 class Outcome(NamedTuple):
-    books: Books
+    state: NodeState
     entry: Entry | None
     """None if there is nothing to apply yet."""
     is_new: bool = True
 
 
-def allocate(books: Books, request: Request) -> Outcome:
-    request.check(books)
+def allocate(state: NodeState, request: Request) -> Outcome:
+    request.check(state)
     if request.is_left_alone:
-        return Outcome(books, None)
-    entries, entry = books.qrm.get(request.pod, {}), request.entry
+        return Outcome(state, None)
+    entries, entry = state.qrm.get(request.pod, {}), request.entry
     stored, held = entries.get(request.container), holder(entries)
     if stored and stored.quantity >= entry.quantity and not request.resizing:
-        return Outcome(books, stored, is_new=False)
+        return Outcome(state, stored, is_new=False)
     if stored:
         entry = replace(entry, knobs=entry.knobs | stored.knobs)
-    if request.speaks_for_pod(books):
-        entry = _bind(books, request, entry)
+    if request.speaks_for_pod(state):
+        entry = _bind(state, request, entry)
         if held and entry.role is Role.POD:
             return _store(
-                books, request.pod, held[0], replace(held[1], quantity=entry.quantity, charges=entry.charges)
+                state, request.pod, held[0], replace(held[1], quantity=entry.quantity, charges=entry.charges)
             )
     elif held and held[0] == request.container:
         raise Unsupported(
             "the container is bound, and its annotations no longer say so. Create the pod again."
         )
     elif entry.is_bound and not held:
-        return Outcome(books, None)
+        return Outcome(state, None)
     elif entry.is_bound or entry.level is not Level.SHARED:
         entry = replace(entry, quantity=0)
-    return _store(books, request.pod, request.container, entry)
+    return _store(state, request.pod, request.container, entry)
 
 
-def _bind(books: Books, request: Request, entry: Entry) -> Entry:
-    held, nodes = request.held(books), request.hint
+def _bind(state: NodeState, request: Request, entry: Entry) -> Entry:
+    held, nodes = request.held(state), request.hint
     # In pod scope, the kubelet asks for each container afterwards, with no hint.
     follows_pod = held is not None and Role.POD in (held.role, entry.role)
     if held and follows_pod and held.quantity >= request.total and not request.resizing:
@@ -71,7 +71,7 @@ def _bind(books: Books, request: Request, entry: Entry) -> Entry:
         # Shrinking is allowed even on a node that holds more than it has.
         room: dict[NumaId, int] = held.charges
     else:
-        room = require_room(books, request, nodes)
+        room = require_room(state, request, nodes)
     charges = {
         node: room[node] if entry.exclusive else request.total
         for node in sorted(nodes)
@@ -80,20 +80,20 @@ def _bind(books: Books, request: Request, entry: Entry) -> Entry:
     return replace(entry, quantity=sum(charges.values()), charges=charges)
 
 
-def _store(books: Books, pod: PodUid, container: str, entry: Entry) -> Outcome:
-    before = books.qrm.get(pod, {})
+def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outcome:
+    before = state.qrm.get(pod, {})
     # The pod's own entry has served once a container takes over whatever it holds.
     kept = {n: e for n, e in before.items() if e.role is not Role.POD or (e.charges and not entry.charges)}
     if (entries := kept | {container: entry}) == before:
-        return Outcome(books, entry)
-    if len(entries) > len(before) and sum(map(len, books.qrm.values())) >= MOST_CONTAINERS:
+        return Outcome(state, entry)
+    if len(entries) > len(before) and sum(map(len, state.qrm.values())) >= MOST_CONTAINERS:
         raise NoRoom(
             f"the books hold {MOST_CONTAINERS} containers, which is the limit. The caller must remove pods."
         )
-    return Outcome(replace(books, qrm={**books.qrm, pod: entries}), entry)
+    return Outcome(replace(state, qrm={**state.qrm, pod: entries}), entry)
 
 
-def remove(books: Books, *pods: PodUid) -> Books:
-    if books.qrm.keys().isdisjoint(pods):
-        return books
-    return replace(books, qrm={pod: entries for pod, entries in books.qrm.items() if pod not in pods})
+def remove(state: NodeState, *pods: PodUid) -> NodeState:
+    if state.qrm.keys().isdisjoint(pods):
+        return state
+    return replace(state, qrm={pod: entries for pod, entries in state.qrm.items() if pod not in pods})

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entry, Level, Role, holder
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, join_ids
 
 
@@ -32,11 +32,11 @@ class Request:
     def is_left_alone(self) -> bool:
         return self.debug or self.entry.role is Role.INIT
 
-    def check(self, books: Books) -> None:
+    def check(self, state: NodeState) -> None:
         entry = self.entry
-        if unknown := self.hint - books.machine.node.keys():
+        if unknown := self.hint - state.machine.node.keys():
             raise Unsupported(
-                f"the hint names NUMA node {min(unknown)}, and there are {join_ids(books.machine.node)}"
+                f"the hint names NUMA node {min(unknown)}, and there are {join_ids(state.machine.node)}"
             )
         if self.is_left_alone:
             return
@@ -45,22 +45,22 @@ class Request:
         if self.resizing and entry.level in (Level.DEDICATED, Level.RECLAIMED):
             raise Unsupported(f"a {entry.level} pod cannot be resized in place. Create it again.")
 
-    def speaks_for_pod(self, books: Books) -> bool:
+    def speaks_for_pod(self, state: NodeState) -> bool:
         """Whether it is the one to hold a bound pod's charge. A second main container is not."""
         if not self.entry.is_bound or self.entry.role is Role.SIDECAR:
             return False
-        name, held = holder(books.qrm.get(self.pod, {})) or (self.container, self.entry)
+        name, held = holder(state.qrm.get(self.pod, {})) or (self.container, self.entry)
         return name == self.container or Role.POD in (held.role, self.entry.role)
 
-    def held(self, books: Books) -> Entry | None:
+    def held(self, state: NodeState) -> Entry | None:
         """The pod's charge so far, which a resize needs."""
-        found = holder(books.qrm.get(self.pod, {}))
+        found = holder(state.qrm.get(self.pod, {}))
         if self.resizing and not found:
             raise Unsupported(f"container {quote(self.container)} has no grant that could be resized")
         return found[1] if found else None
 
-    def others(self, books: Books) -> Books:
+    def others(self, state: NodeState) -> NodeState:
         """The books without anything of this pod's, through either API."""
-        if self.pod not in books.numa_pins:
-            return books
-        return replace(books.without([self.pod]), qrm={p: e for p, e in books.qrm.items() if p != self.pod})
+        if self.pod not in state.numa_pins:
+            return state
+        return replace(state.without([self.pod]), qrm={p: e for p, e in state.qrm.items() if p != self.pod})

@@ -2,7 +2,7 @@
 
 from nearfit.model.gpu_memory_nodes import cpuless_nodes, gpu_nodes, with_memory
 from nearfit.model.qrm import Entry, Level, holder
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid
 
 Nodes = frozenset[NumaId]
@@ -11,11 +11,11 @@ Nodes = frozenset[NumaId]
 class Sets:
     """For one state of the books."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self.every: Nodes = frozenset(node.id for node in books.machine.numa if node.has_host_memory)
-        self._cpuless = with_memory(books.machine, cpuless_nodes(books.machine))
-        held = books.qrm_holders.values()
+    def __init__(self, state: NodeState) -> None:
+        self._state = state
+        self.every: Nodes = frozenset(node.id for node in state.machine.numa if node.has_host_memory)
+        self._cpuless = with_memory(state.machine, cpuless_nodes(state.machine))
+        held = state.qrm_holders.values()
         self.shared = self.every.difference(*(entry.charges for entry in held))
         apart = (entry.charges for entry in held if entry.exclusive and entry.level is Level.DEDICATED)
         self._system = self.every.difference(*apart) or self.every
@@ -26,23 +26,23 @@ class Sets:
         # An empty set leaves the container alone. With a GPU's node only, it would have no host memory.
         if not nodes or not self._cpuless:
             return nodes
-        known, incomplete = gpu_nodes(self._books, pod)
+        known, incomplete = gpu_nodes(self._state, pod)
         return nodes | ((self._cpuless if incomplete else self._cpuless & known) - forbidden)
 
     def of(self, pod: PodUid, entry: Entry) -> Nodes:
         """Its host memory."""
         if entry.is_bound:
-            found = holder(self._books.qrm.get(pod, {}))
+            found = holder(self._state.qrm.get(pod, {}))
             return frozenset(found[1].charges if found else ())
         # The pod's cgroup is pinned, and on cgroup v1 its containers must stay within that.
-        if pod in self._books.pods and (pin := self._books.pods[pod].numa):
+        if pod in self._state.pods and (pin := self._state.pods[pod].numa):
             return frozenset(pin)
         if entry.level is Level.SHARED:
             return self.shared
         return self._system if entry.level is Level.SYSTEM and entry.binding else self.every
 
 
-def allocatable(books: Books) -> dict[NumaId, int]:
+def allocatable(state: NodeState) -> dict[NumaId, int]:
     """What QRM has to give out or has given, on each node with CPUs."""
-    given = books.by_node(entry.charges for entry in books.qrm_holders.values())
-    return {node.id: books.numa_free[node.id] + given[node.id] for node in books.machine.numa if node.cpus}
+    given = state.by_node(entry.charges for entry in state.qrm_holders.values())
+    return {node.id: state.numa_free[node.id] + given[node.id] for node in state.machine.numa if node.cpus}

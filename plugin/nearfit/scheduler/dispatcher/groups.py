@@ -9,7 +9,7 @@ from urllib.parse import quote as in_path
 
 import msgspec
 
-from nearfit.kube.client import ApiServer, Follower
+from nearfit.kube.client import ApiServer, Reflector
 from nearfit.model import names
 from nearfit.model.errors import quote
 from nearfit.model.units import PodUid
@@ -91,8 +91,8 @@ class Groups:
     ) -> None:
         self._server, self._gangs, self._on_change = server, gangs, on_change
         self._unlisted = {_GROUPS, PODS}
-        self._followers: list[Follower[Any]] = [
-            Follower(
+        self._followers: list[Reflector[Any]] = [
+            Reflector(
                 server,
                 _GROUPS,
                 "",
@@ -101,7 +101,7 @@ class Groups:
                 partial(hand_over, self._group),
                 optional=True,
             ),
-            Follower(
+            Reflector(
                 server,
                 PODS,
                 _SUCCEEDED,

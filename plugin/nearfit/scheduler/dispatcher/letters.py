@@ -37,7 +37,9 @@ def read_ticket(pod: Pod) -> Ticket | None:
 
 
 def write_answer(ticket: str, spots: Iterable[Spot]) -> dict[str, str]:
-    places = {pod.uid: (node, write_plan(grant) if grant else "") for pod, node, grant in spots}
+    places = {
+        pod.uid: (node, write_plan(allocation) if allocation else "") for pod, node, allocation in spots
+    }
     return {names.PROPOSAL: msgspec.json.encode(_Answer(ticket, places)).decode()}
 
 

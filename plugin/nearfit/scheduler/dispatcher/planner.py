@@ -68,8 +68,8 @@ class Planner:
         for among in (self._own_nodes(), None) if self.partitions else (None,):
             if not isinstance(spots := plan(self.profile, cluster, pods, {}, among), NoRoom):
                 # Or its next plan would take the same room.
-                for pod, node, grant in spots:
-                    cluster.reserve(pod, node, grant, self.leases.clock() + RESERVED_SECONDS)
+                for pod, node, allocation in spots:
+                    cluster.reserve(pod, node, allocation, self.leases.clock() + RESERVED_SECONDS)
                 return spots
         return []
 

@@ -163,7 +163,7 @@ class Service:
     def _for_planners(self, pod: Pod) -> dict[str, str]:
         """Where it was reserved. Or one stale plan would make a planner's next one stale too."""
         promise = self.cluster.reservations.get(pod.uid) if self.leases.known_planners else None
-        return letters.write_answer("", [Spot(pod, promise.pod.node, promise.grant)]) if promise else {}
+        return letters.write_answer("", [Spot(pod, promise.pod.node, promise.allocation)]) if promise else {}
 
     async def _write(self, write: Callable[[], object]) -> None:
         """If it keeps failing, the unit's own deadline brings it round again."""

@@ -96,7 +96,7 @@ class Extender:
                 among = table.alive if pod.is_plain else table.mask(offered)
                 candidate = self._preemptor.search(self._attempt(pod, table, everything=True), among)
         if len(passed) == 1:
-            self._cluster.reserve(pod, passed[0], choices[0].grant, self._clock() + RESERVED_SECONDS)
+            self._cluster.reserve(pod, passed[0], choices[0].allocation, self._clock() + RESERVED_SECONDS)
         if not passed:
             self.turned_away.add(pod.scheduler)
             if not awaited:
@@ -143,7 +143,7 @@ class Extender:
         expires = self._clock() + BOUND_SECONDS
         if pod.node != node or not (planned := cluster.confirm(uid, expires)):
             cluster.release(uid)
-            cluster.reserve(pod, node, self._choice_on(pod, node).grant, expires)
+            cluster.reserve(pod, node, self._choice_on(pod, node).allocation, expires)
             planned = cluster.reservations[uid].pod
         try:
             await asyncio.to_thread(writes.bind, self._server, planned)

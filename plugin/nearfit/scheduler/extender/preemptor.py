@@ -59,7 +59,7 @@ class Preemptor:
 
     def follow(self, pod: Pod, found: Candidate | None, *, evict: bool) -> None:
         promise = found and Promise(
-            pod.planned(found.node, found.grant), found.grant, self._clock() + NOMINATED_SECONDS
+            pod.planned(found.node, found.allocation), found.allocation, self._clock() + NOMINATED_SECONDS
         )
         self._cluster.nominate(pod.uid, promise)
         if found and found.victims:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nearfit.model import names
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.gangs import Gangs
@@ -25,7 +25,7 @@ NOMINATED_SECONDS = 400
 class Promise(NamedTuple):
     pod: Pod
     """With its node and its plan."""
-    grant: PodGrant | None
+    allocation: Allocation | None
     expires: float
     is_patient: bool = False
     """Nobody is being ended for it."""
@@ -132,24 +132,24 @@ class Cluster:
         self.gangs.change(pod, None)
         self.on_pod(pod, None)
 
-    def reserve(self, pod: Pod, node: str, grant: PodGrant | None, expires: float) -> None:
+    def reserve(self, pod: Pod, node: str, allocation: Allocation | None, expires: float) -> None:
         """The grant must come from the table as it is, less the nominations."""
         self.release(pod.uid)
-        view, planned = self.view(node), pod.planned(node, grant)
+        view, planned = self.view(node), pod.planned(node, allocation)
         assert view
-        self.reservations[pod.uid] = Promise(planned, grant, expires)
-        self._table.put(view.plus(planned, grant))
+        self.reservations[pod.uid] = Promise(planned, allocation, expires)
+        self._table.put(view.plus(planned, allocation))
 
     def confirm(self, uid: PodUid, expires: float) -> Pod | None:
         """The reserved pod with its plan as it now stands. None if the node has since given the room away."""
         promise = self.reservations.get(uid)
         view = promise and self.view(promise.pod.node)
-        if not promise or not view or (promise.grant and uid not in view.books.pods):
+        if not promise or not view or (promise.allocation and uid not in view.state.pods):
             self.release(uid)
             return None
-        grant = view.books.pods.get(uid)
+        allocation = view.state.pods.get(uid)
         self.reservations[uid] = Promise(
-            planned := promise.pod.planned(view.node.name, grant), grant, expires
+            planned := promise.pod.planned(view.node.name, allocation), allocation, expires
         )
         return planned
 
@@ -177,10 +177,10 @@ class Cluster:
                     return False
                 view, pod = views.get(node) or table.view(table.columns[node]), promise.pod
                 is_ending, view = is_ending or bool(view.leaving), view.minus(view.leaving).with_waiters()
-                grant = view.fit(pod, pod.demand())
-                if isinstance(grant, Refusal) or lack(pod, view):
+                allocation = view.fit(pod, pod.request())
+                if isinstance(allocation, Refusal) or lack(pod, view):
                     return False
-                views[node] = view.plus(pod, grant)
+                views[node] = view.plus(pod, allocation)
         return is_ending
 
     @property
@@ -202,14 +202,14 @@ class Cluster:
             for uid in own & self.reservations.keys():
                 if (node := self.reservations[uid].pod.node) in table.columns:
                     table.put(table.view(table.columns[node]).minus([uid]))
-            for uid, (other, grant, _, is_patient) in self.nominations.items():
+            for uid, (other, allocation, _, is_patient) in self.nominations.items():
                 # Whoever waits for a gang to end must let it be made whole.
                 if is_patient and self.gangs.is_half_alive(pods[0]):
                     continue
                 if uid not in own and other.priority >= priority and other.node in table.columns:
                     view = table.view(table.columns[other.node])
                     if uid not in view.pods:
-                        table.put(view.plus(replace(other, stays=True), grant))
+                        table.put(view.plus(replace(other, stays=True), allocation))
             yield table
 
     def keep_only(self, *, nodes: Iterable[str] | None = None, pods: Iterable[PodUid] | None = None) -> None:

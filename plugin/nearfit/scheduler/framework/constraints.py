@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from nearfit.model.errors import closest, quote
-from nearfit.model.request import BadDemand
+from nearfit.model.request import InvalidRequest
 
 LARGEST_WEIGHT = 1_000_000
 _LONGEST = 1024
@@ -14,15 +14,17 @@ def parse_constraints(annotations: Mapping[str, str], key: str, known: Collectio
     """A repeated name keeps its first place and takes its last weight."""
     text, found = annotations.get(key, ""), {}
     if len(text) > _LONGEST:
-        raise BadDemand(f"annotation {key} is over {_LONGEST} characters. Shorten it.")
+        raise InvalidRequest(f"annotation {key} is over {_LONGEST} characters. Shorten it.")
     by_word = {name.lower(): name for name in known}
     for item in filter(None, map(str.strip, text.split(","))):
         word, colon, weight = map(str.strip, item.partition(":"))
         if word.lower() not in by_word:
             meant = by_word.get(closest(word, by_word) or "")
             fix = f"Did you mean {meant}?" if meant else f"Write some of {', '.join(known)}."
-            raise BadDemand(f"annotation {key} names the plugin {quote(word)}, which is unknown. {fix}")
+            raise InvalidRequest(f"annotation {key} names the plugin {quote(word)}, which is unknown. {fix}")
         if colon and not (re.fullmatch("[0-9]{1,7}", weight) and 1 <= int(weight) <= LARGEST_WEIGHT):
-            raise BadDemand(f"annotation {key} has {quote(item)}. Write a weight from 1 to {LARGEST_WEIGHT}.")
+            raise InvalidRequest(
+                f"annotation {key} has {quote(item)}. Write a weight from 1 to {LARGEST_WEIGHT}."
+            )
         found[by_word[word.lower()]] = int(weight or 1)
     return found

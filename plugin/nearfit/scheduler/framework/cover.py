@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import WHOLE_PERCENT
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod
@@ -14,37 +14,37 @@ Amounts = Mapping[Hashable, int]
 _MOST_STEPS = 2000
 
 
-def holdings(view: View, pod: Pod, grant: PodGrant | None = None) -> Counter[Hashable]:
+def holdings(view: View, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
     """What it has on the node, or would have with this grant."""
     held: Counter[Hashable] = Counter(
         {"cpu": pod.cpu, "memory": pod.memory, "pods": 1, "whole": pod.whole_gpus}
     )
     held.update({("other", name): size for name, size in pod.others})
-    pin = grant.numa if grant else view.books.numa_pins.get(pod.uid, {})
+    pin = allocation.numa if allocation else view.state.numa_pins.get(pod.uid, {})
     for node, size in pin.items():
         held["numa", node] = size
-    grant = grant or view.books.pods.get(pod.uid)
-    for uuid, load in grant.loads.items() if grant else ():
+    allocation = allocation or view.state.pods.get(pod.uid)
+    for uuid, load in allocation.loads.items() if allocation else ():
         held["gib", uuid], held["percent", uuid] = load.memory, load.percent
         held["tenant", uuid], held["exclusive", uuid] = 1, load.exclusive
     return held
 
 
-def lacking(view: View, pod: Pod, grant: PodGrant | None) -> Amounts:
-    books, need = view.books, holdings(view, pod, grant)
+def lacking(view: View, pod: Pod, allocation: Allocation | None) -> Amounts:
+    state, need = view.state, holdings(view, pod, allocation)
     free = dict[Hashable, int](view.free._asdict().items())
     free |= {
-        ("numa", id_): books.machine.node[id_].allocatable - books.numa_assigned[id_]
-        for id_ in books.numa_free
+        ("numa", id_): state.machine.node[id_].allocatable - state.numa_assigned[id_]
+        for id_ in state.numa_free
     }
     free |= {("other", name): size for name, size in view.others_free.items()}
     short = {key: need[key] - size for key, size in free.items() if need[key] > max(0, size)}
-    for uuid, wanted in grant.loads.items() if grant else ():
-        load = books.load(uuid)
-        short["gib", uuid] = load.memory + wanted.memory - books.machine.gpu[uuid].allocatable
+    for uuid, wanted in allocation.loads.items() if allocation else ():
+        load = state.load(uuid)
+        short["gib", uuid] = load.memory + wanted.memory - state.machine.gpu[uuid].allocatable
         short["percent", uuid] = load.percent + wanted.percent - WHOLE_PERCENT
         short["exclusive", uuid] = load.exclusive
-        short["tenant", uuid] = wanted.exclusive * sum(uuid in other.loads for other in books.pods.values())
+        short["tenant", uuid] = wanted.exclusive * sum(uuid in other.loads for other in state.pods.values())
     return {key: size for key, size in short.items() if size > 0}
 
 

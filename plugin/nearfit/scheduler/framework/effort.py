@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nearfit.model.errors import NearfitError
-from nearfit.model.request import Demand
-from nearfit.model.state import Books, PodGrant
+from nearfit.model.request import PodRequest
+from nearfit.model.state import Allocation, NodeState
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod
@@ -26,7 +26,7 @@ class OutOfTime(NearfitError):
 class Progress:
     """For the pods of one shape."""
 
-    refusals: dict[str, tuple[Books, Refusal]] = field(default_factory=dict)
+    refusals: dict[str, tuple[NodeState, Refusal]] = field(default_factory=dict)
     searched: int = 0
     """How many nodes had no victims, in searches that ran out of time."""
 
@@ -38,15 +38,15 @@ class Effort:
     _wasted: float = 0
     _search_ends: float = float("inf")
 
-    def fit(self, view: View, pod: Pod, demand: Demand | None) -> PodGrant | Refusal | None:
+    def fit(self, view: View, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
         known = self.progress.refusals.get(view.node.name)
-        if known and known[0] is view.books:
+        if known and known[0] is view.state:
             return known[1]
         if self._wasted > BUDGET_SECONDS:
             raise OutOfTime
-        began, outcome = self.clock(), view.fit(pod, demand)
+        began, outcome = self.clock(), view.fit(pod, request)
         if isinstance(outcome, Refusal):
-            self.progress.refusals[view.node.name] = view.books, outcome
+            self.progress.refusals[view.node.name] = view.state, outcome
             self._wasted += self.clock() - began
         return outcome
 

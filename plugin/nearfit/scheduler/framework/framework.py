@@ -11,8 +11,8 @@ from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.plan import Plan
 from nearfit.model.policies import DEFAULT_POLICY, POLICIES
-from nearfit.model.request import BadDemand, Demand, GpuPolicy
-from nearfit.model.state import PodGrant
+from nearfit.model.request import GpuPolicy, InvalidRequest, PodRequest
+from nearfit.model.state import Allocation
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework import plugins
 from nearfit.scheduler.framework.constraints import parse_constraints
@@ -43,7 +43,7 @@ class Profile:
 
 class Choice(NamedTuple):
     column: int
-    grant: PodGrant | None
+    allocation: Allocation | None
 
 
 class Attempt:
@@ -63,18 +63,18 @@ class Attempt:
         """The nodes that passed the filters, and not the last word."""
         try:
             self.status = self._prepare(skip)
-        except BadDemand as error:
+        except InvalidRequest as error:
             self.status = unresolvable(str(error))
 
     def _prepare(self, skip: Collection[str]) -> Status:
         cycle, profile = self.cycle, self._profile
         annotations = cycle.pod.annotations
-        if demand := cycle.pod.demand():
+        if request := cycle.pod.request():
             # Only we make plans. One that came with the pod is a copy of another's.
-            cycle.demand = replace(demand, wishes=replace(demand.wishes, plan=None))
+            cycle.request = replace(request, options=replace(request.options, plan=None))
         hard = parse_constraints(annotations, names.HARD_CONSTRAINTS, plugins.HARD)
         soft = parse_constraints(annotations, names.SOFT_CONSTRAINTS, plugins.SOFT)
-        spreads = demand is not None and demand.wishes.gpu_policy is GpuPolicy.SPREAD
+        spreads = request is not None and request.options.gpu_policy is GpuPolicy.SPREAD
         weights = {**(POLICIES["spread"] if spreads else profile.scorers), **soft}
         self._scorers = {plugins.SCORERS[name]: weight for name, weight in weights.items()}
         for name in dict.fromkeys([*profile.filters, *hard]):
@@ -177,31 +177,35 @@ class Attempt:
         else:
             yield Choice(column, outcome)
 
-    def _with_plan(self, column: int) -> Demand | None:
+    def _with_plan(self, column: int) -> PodRequest | None:
         """A node's score may hold only for one of its GPUs."""
-        demand = self.cycle.demand
-        if demand is None or len(demand.slices) != 1 or demand.slices[0].gpus != 1:
-            return demand
-        ask = demand.slices[0]
+        request = self.cycle.request
+        if request is None or len(request.slices) != 1 or request.slices[0].gpus != 1:
+            return request
+        ask = request.slices[0]
         for plugin in self._scored:
             if (costs := plugin.gpu_costs(self.cycle, ask, column)) is not None:
                 row = int(np.where(self.cycle.room[ask][:, column], costs, np.inf).argmin())
-                gpu = self.cycle.table.view(column).books.machine.gpus[row]
-                return replace(demand, wishes=replace(demand.wishes, plan=Plan({ask.container: (gpu.uuid,)})))
-        return demand
+                gpu = self.cycle.table.view(column).state.machine.gpus[row]
+                return replace(
+                    request, options=replace(request.options, plan=Plan({ask.container: (gpu.uuid,)}))
+                )
+        return request
 
     def settle(
-        self, view: View, demand: Demand | None, cycle: Cycle | None = None, pod: Pod | None = None
-    ) -> PodGrant | Status | None:
+        self, view: View, request: PodRequest | None, cycle: Cycle | None = None, pod: Pod | None = None
+    ) -> Allocation | Status | None:
         table = self.cycle.table
         is_listed = view is table.view(table.columns[view.node.name])
-        outcome = (self.effort.fit if is_listed else View.fit)(view, pod or self.cycle.pod, demand)
+        outcome = (self.effort.fit if is_listed else View.fit)(view, pod or self.cycle.pod, request)
         if isinstance(outcome, Refusal):
             return plugins.refusal_status(outcome)
         status = merge(plugin.check(cycle or self.cycle, view, outcome) for plugin in self.filters)
         return status if status.failed else outcome
 
-    def what_if(self, view: View, gone: Collection[Pod], demand: Demand | None) -> PodGrant | Status | None:
+    def what_if(
+        self, view: View, gone: Collection[Pod], request: PodRequest | None
+    ) -> Allocation | Status | None:
         """The pod on this node without those. `view` may hold pods that the table does not."""
         after = view.minus({pod.uid for pod in gone}).with_waiters()
         cycle, listed = (
@@ -216,7 +220,7 @@ class Attempt:
         for plugin in self.filters:
             if not plugin.filter(cycle)[0]:
                 return unschedulable(plugin.name)
-        return self.settle(after, demand, cycle)
+        return self.settle(after, request, cycle)
 
     def why(self, column: int) -> Status:
         """For a node that is not among the choices."""

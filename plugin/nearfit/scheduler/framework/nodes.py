@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nearfit.model.machine import Pool
-from nearfit.model.request import BadDemand, Demand
-from nearfit.model.state import Books, PodGrant, WholeGrant
+from nearfit.model.request import InvalidRequest, PodRequest
+from nearfit.model.state import Allocation, NodeState, WholeGrant
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.placement.fit import Refusal, place
 from nearfit.placement.links import best_set, loneliest_first
@@ -20,7 +20,7 @@ class Node:
     cpu: int = 0
     memory: int = 0
     most_pods: int = 110
-    books: Books | None = None
+    state: NodeState | None = None
     """As it published them."""
     trouble: str = ""
     """Why it has none that can be believed."""
@@ -51,7 +51,7 @@ class Free(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class View:
     node: Node
-    books: Books
+    state: NodeState
     pods: Mapping[PodUid, Pod]
     free: Free
 
@@ -60,19 +60,19 @@ class View:
         """The node is right about the pods that it has placed. The others follow, in this order."""
         known = {pod.uid: pod for pod in pods}
         free = Free(node.cpu, node.memory, node.whole_gpus, node.most_pods).after(known.values())
-        return cls(node, node.books or Books(), known, free).with_waiters()
+        return cls(node, node.state or NodeState(), known, free).with_waiters()
 
     def with_waiters(self) -> "View":
         """Bound pods that have no grant take what room there is before any newcomer."""
         view = self
-        for pod in self.pods.values() if self.node.books else ():
-            if pod.limits and pod.uid not in view.books.pods:
+        for pod in self.pods.values() if self.node.state else ():
+            if pod.limits and pod.uid not in view.state.pods:
                 try:
-                    outcome = view.fit(pod, pod.demand())
-                except BadDemand:
+                    outcome = view.fit(pod, pod.request())
+                except InvalidRequest:
                     continue
-                books = view.booked(pod, outcome if isinstance(outcome, PodGrant) else None)
-                view = view if books is view.books else replace(view, books=books)
+                state = view.booked(pod, outcome if isinstance(outcome, Allocation) else None)
+                view = view if state is view.state else replace(view, state=state)
         return view
 
     @property
@@ -86,52 +86,56 @@ class View:
 
     @property
     def model(self) -> str:
-        return next((gpu.name for gpu in self.books.machine.gpus), "")
+        return next((gpu.name for gpu in self.state.machine.gpus), "")
 
     @property
     def leaving(self) -> set[PodUid]:
         """Those that are ending, or that the API server has let go and the node has not."""
-        held = {*self.books.pods, *(whole.pod for whole in self.books.whole)}
+        held = {*self.state.pods, *(whole.pod for whole in self.state.whole)}
         return {pod.uid for pod in self.pods.values() if pod.terminating} | (held - self.pods.keys())
 
     def whole_gpus_for(self, pod: Pod) -> tuple[GpuUuid, ...]:
         """Those that it has, or that the kubelet is likely to give it."""
-        books, count = self.books, pod.whole_gpus
-        if held := tuple(uuid for grant in books.whole if grant.pod == pod.uid for uuid in grant.gpus):
+        state, count = self.state, pod.whole_gpus
+        if held := tuple(
+            uuid for allocation in state.whole if allocation.pod == pod.uid for uuid in allocation.gpus
+        ):
             return held
-        pool = (gpu for gpu in books.machine.gpus if count and gpu.pool is Pool.WHOLE and not gpu.unavailable)
-        free = [gpu.uuid for gpu in pool if gpu.uuid not in books.held_whole]
-        return best_set(books.machine.links, loneliest_first(books.machine.links, free), count)
+        pool = (gpu for gpu in state.machine.gpus if count and gpu.pool is Pool.WHOLE and not gpu.unavailable)
+        free = [gpu.uuid for gpu in pool if gpu.uuid not in state.held_whole]
+        return best_set(state.machine.links, loneliest_first(state.machine.links, free), count)
 
-    def fit(self, pod: Pod, demand: Demand | None) -> PodGrant | Refusal | None:
+    def fit(self, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
         """By the node's own rule. None for a pod that asks it for nothing."""
-        if demand is None:
+        if request is None:
             return None
-        if self.node.books is None:
+        if self.node.state is None:
             return Refusal(self.node.trouble)
         return place(
-            self.books, replace(demand, whole_gpus=self.whole_gpus_for(pod)) if pod.whole_gpus else demand
+            self.state, replace(request, whole_gpus=self.whole_gpus_for(pod)) if pod.whole_gpus else request
         )
 
-    def booked(self, pod: Pod, grant: PodGrant | None) -> Books:
-        books = self.books.with_grant(grant) if grant else self.books
+    def booked(self, pod: Pod, allocation: Allocation | None) -> NodeState:
+        state = self.state.with_allocation(allocation) if allocation else self.state
         if (
             pod.whole_gpus
-            and all(held.pod != pod.uid for held in books.whole)
+            and all(held.pod != pod.uid for held in state.whole)
             and (gpus := self.whole_gpus_for(pod))
         ):
-            books = replace(books, whole=(*books.whole, WholeGrant(pod.uid, "", gpus)))
-        return books
+            state = replace(state, whole=(*state.whole, WholeGrant(pod.uid, "", gpus)))
+        return state
 
-    def plus(self, pod: Pod, grant: PodGrant | None) -> "View":
+    def plus(self, pod: Pod, allocation: Allocation | None) -> "View":
         """Whether or not the grant fits."""
-        return View(self.node, self.booked(pod, grant), {**self.pods, pod.uid: pod}, self.free.after([pod]))
+        return View(
+            self.node, self.booked(pod, allocation), {**self.pods, pod.uid: pod}, self.free.after([pod])
+        )
 
     def minus(self, uids: Collection[PodUid]) -> "View":
         free = self.free.after((self.pods[uid] for uid in uids if uid in self.pods), -1)
-        books = replace(
-            self.books.without(uids),
-            whole=tuple(held for held in self.books.whole if held.pod not in uids),
-            qrm={pod: entries for pod, entries in self.books.qrm.items() if pod not in uids},
+        state = replace(
+            self.state.without(uids),
+            whole=tuple(held for held in self.state.whole if held.pod not in uids),
+            qrm={pod: entries for pod, entries in self.state.qrm.items() if pod not in uids},
         )
-        return View(self.node, books, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free)
+        return View(self.node, state, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nearfit.model.request import Ask, Demand
-from nearfit.model.state import PodGrant
+from nearfit.model.request import ContainerRequest, PodRequest
+from nearfit.model.state import Allocation
 from nearfit.scheduler.framework.mix import Mix
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod
@@ -23,12 +23,12 @@ class Cycle:
     """One attempt for one pod."""
 
     pod: Pod
-    demand: Demand | None
+    request: PodRequest | None
     table: Table
     mix: Mix
     state: dict[Hashable, Any] = field(default_factory=dict)
     """Plugins' own. A value is replaced and never changed, so that a copy can share it."""
-    room: dict[Ask, Mask] = field(default_factory=dict)
+    room: dict[ContainerRequest, Mask] = field(default_factory=dict)
     """For each of its slices, the GPUs that could take it."""
 
     def on(self, table: Table) -> "Cycle":
@@ -69,7 +69,7 @@ class Filter(Plugin, ABC):
         """At most how many such pods each node takes, now or with its pods gone. None if it sets no bound."""
         return None
 
-    def check(self, cycle: Cycle, view: View, grant: PodGrant | None) -> Status:
+    def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
         """The last word, on the placement itself."""
         return SUCCESS
 
@@ -102,6 +102,6 @@ class Scorer(Plugin, ABC):
         best = scores.max()
         return BEST_SCORE - (best - scores) / max(best - scores.min(), self.least_range) * BEST_SCORE
 
-    def gpu_costs(self, cycle: Cycle, ask: Ask, column: int) -> Numbers | None:
+    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers | None:
         """For each of that node's GPUs, if it cares which the slice takes; lower is better."""
         return None

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nearfit.model import names
-from nearfit.model.concurrency import Phases
+from nearfit.model.concurrency import ConcurrencyGroups
 from nearfit.model.plan import write_plan
-from nearfit.model.request import Ask, Demand, Wishes
-from nearfit.model.state import PodGrant
+from nearfit.model.request import ContainerRequest, PlacementOptions, PodRequest
+from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import Affinity, Expression
 
@@ -30,7 +30,7 @@ class Pod:
     memory: int = 0
     limits: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """Of our resources and whole GPUs, by container."""
-    phases: Phases = ()
+    concurrency_groups: ConcurrencyGroups = ()
     annotations: Mapping[str, str] = field(default_factory=dict)
     """Ours alone."""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -80,15 +80,15 @@ class Pod:
     def shape(self) -> Hashable:
         """Equal for pods that fit the same places."""
         limits = tuple((name, tuple(some.items())) for name, some in self.limits.items())
-        wishes = tuple(item for item in self.annotations.items() if item[0] not in names.WRITTEN_BY_US)
+        options = tuple(item for item in self.annotations.items() if item[0] not in names.WRITTEN_BY_US)
         owner = self.owner if names.HARD_CONSTRAINTS in self.annotations else ""
         return (
             self.cpu,
             self.memory,
             self.others,
             limits,
-            self.phases,
-            wishes,
+            self.concurrency_groups,
+            options,
             owner,
             self.affinity,
             self.priority,
@@ -99,16 +99,18 @@ class Pod:
         """Of the containers that run together."""
         if not (each := {name: some[resource] for name, some in self.limits.items() if resource in some}):
             return 0
-        return max(sum(each.get(name, 0) for name in phase) for phase in self.phases or (each,))
+        return max(sum(each.get(name, 0) for name in phase) for phase in self.concurrency_groups or (each,))
 
-    def demand(self) -> Demand | None:
+    def request(self) -> PodRequest | None:
         """None if it asks for nothing of ours. It is not kept, since most pods never need it."""
         if not self.needs_books:
             return None
-        asks = (Ask.from_limits(name, limits) for name, limits in self.limits.items())
-        wanted = tuple(ask for ask in asks if ask.gpus or ask.host_memory)
-        return Demand(self.uid, wanted, self.phases, Wishes.from_annotations(self.annotations))
+        containers = (ContainerRequest.from_limits(name, limits) for name, limits in self.limits.items())
+        wanted = tuple(ask for ask in containers if ask.gpus or ask.host_memory)
+        return PodRequest(
+            self.uid, wanted, self.concurrency_groups, PlacementOptions.from_annotations(self.annotations)
+        )
 
-    def planned(self, node: str, grant: PodGrant | None) -> "Pod":
-        plan = {names.PLAN: write_plan(grant)} if grant else {}
+    def planned(self, node: str, allocation: Allocation | None) -> "Pod":
+        plan = {names.PLAN: write_plan(allocation)} if allocation else {}
         return replace(self, node=node, annotations={**self.annotations, **plan})

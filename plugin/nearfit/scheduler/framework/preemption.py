@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nearfit.model.plan import Plan
-from nearfit.model.request import Demand
-from nearfit.model.state import PodGrant
+from nearfit.model.request import PodRequest
+from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.cover import fewest, holdings, lacking
 from nearfit.scheduler.framework.framework import Attempt
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     node: str
     victims: list[Pod]
     """Empty if pods that are already ending leave room enough."""
-    grant: PodGrant | None
+    allocation: Allocation | None
 
 
 def find_candidate(
@@ -86,69 +86,73 @@ def _least_harmful(found: Iterable[Candidate | None], most: int = MOST_CANDIDATE
 
 
 def on_node(attempt: Attempt, view: View, rules: Rules) -> Candidate | None:
-    pod, demand = attempt.cycle.pod, attempt.cycle.demand
+    pod, request = attempt.cycle.pod, attempt.cycle.request
     view = view.minus(view.leaving)
-    if not isinstance(outcome := attempt.what_if(view, (), demand), Status):
+    if not isinstance(outcome := attempt.what_if(view, (), request), Status):
         return Candidate(view.node.name, [], outcome)
     # VictimSearching.
     takable = [other for other in view.pods.values() if not protection(other, pod, rules)]
-    if not takable or isinstance(attempt.what_if(view, takable, demand), Status):
+    if not takable or isinstance(attempt.what_if(view, takable, request), Status):
         return None
     emptied, offers = (
         view.minus({other.uid for other in takable}),
         [(other, holdings(view, other)) for other in takable],
     )
     options = []
-    for grant in _placements(attempt, emptied, view):
+    for allocation in _placements(attempt, emptied, view):
         # PostVictimSearching: each budget counts the victims already taken.
         if (
-            victims := fewest(lacking(view, pod, grant), offers, lambda some: toll(some, pod, rules))
+            victims := fewest(lacking(view, pod, allocation), offers, lambda some: toll(some, pod, rules))
         ) is not None:
-            options.append((victims, grant))
+            options.append((victims, allocation))
     # NodePostPreempting: every plugin must agree that they are enough.
-    for victims, grant in sorted(options, key=lambda option: (len(option[0]), harm(option[0]))):
-        if not isinstance(outcome := attempt.what_if(view, victims, _pinned_to(demand, grant)), Status):
+    for victims, allocation in sorted(options, key=lambda option: (len(option[0]), harm(option[0]))):
+        if not isinstance(outcome := attempt.what_if(view, victims, _pinned_to(request, allocation)), Status):
             return _without_needless(attempt, view, Candidate(view.node.name, victims, outcome), rules)
     return None
 
 
 def _without_needless(attempt: Attempt, view: View, found: Candidate, rules: Rules) -> Candidate:
     """Another placement may spare some. The highest priorities are reprieved first, and come first."""
-    victims, grant = sorted(found.victims, key=lambda victim: -victim.priority), found.grant
+    victims, allocation = sorted(found.victims, key=lambda victim: -victim.priority), found.allocation
     for victim in list(victims) if len(victims) > 1 else ():
         rest = [other for other in victims if other is not victim]
         if toll(rest, attempt.cycle.pod, rules) == rest:
-            outcome = attempt.what_if(view, rest, _pinned_to(attempt.cycle.demand, grant))
-            victims, grant = (victims, grant) if isinstance(outcome, Status) else (rest, outcome)
-    return Candidate(found.node, victims, grant)
+            outcome = attempt.what_if(view, rest, _pinned_to(attempt.cycle.request, allocation))
+            victims, allocation = (victims, allocation) if isinstance(outcome, Status) else (rest, outcome)
+    return Candidate(found.node, victims, allocation)
 
 
-def _pinned_to(demand: Demand | None, grant: PodGrant | None) -> Demand | None:
-    return replace(demand, wishes=replace(demand.wishes, plan=Plan.of(grant))) if demand and grant else demand
+def _pinned_to(request: PodRequest | None, allocation: Allocation | None) -> PodRequest | None:
+    return (
+        replace(request, options=replace(request.options, plan=Plan.of(allocation)))
+        if request and allocation
+        else request
+    )
 
 
-def _placements(attempt: Attempt, emptied: View, now: View) -> Iterator[PodGrant | None]:
+def _placements(attempt: Attempt, emptied: View, now: View) -> Iterator[Allocation | None]:
     """Ways to place the pod if all that may go were gone. Each has its own victims."""
-    demand, machine = attempt.cycle.demand, emptied.books.machine
-    if demand is None:
+    request, machine = attempt.cycle.request, emptied.state.machine
+    if request is None:
         yield None
         return
-    choices: list[Demand] = [demand]
-    if not demand.slices:
-        plans = (Plan({}, {node: demand.host_memory}) for node in machine.node)
-        choices += [replace(demand, wishes=replace(demand.wishes, plan=plan)) for plan in plans]
+    choices: list[PodRequest] = [request]
+    if not request.slices:
+        plans = (Plan({}, {node: request.host_memory}) for node in machine.node)
+        choices += [replace(request, options=replace(request.options, plan=plan)) for plan in plans]
     # Not every set of GPUs is tried, so the emptiest come first.
-    emptiest = sorted(machine.gpu, key=lambda uuid: now.books.load(uuid).tenants)
-    allowed = [uuid.lower() for uuid in emptiest if demand.wishes.allows(uuid)]
-    counts = range(demand.slices[0].gpus, demand.most_gpus + 1) if demand.slices else ()
+    emptiest = sorted(machine.gpu, key=lambda uuid: now.state.load(uuid).tenants)
+    allowed = [uuid.lower() for uuid in emptiest if request.options.allows(uuid)]
+    counts = range(request.slices[0].gpus, request.most_gpus + 1) if request.slices else ()
     subsets = (frozenset(some) for count in counts for some in combinations(allowed, count))
     choices += [
-        replace(demand, wishes=replace(demand.wishes, only=only)) for only in islice(subsets, _MOST_PLANS)
+        replace(request, options=replace(request.options, only=only)) for only in islice(subsets, _MOST_PLANS)
     ]
-    seen: list[PodGrant] = []
+    seen: list[Allocation] = []
     for choice in choices:
         if seen and attempt.effort.is_late:
             return
-        if isinstance(grant := attempt.settle(emptied, choice), PodGrant) and grant not in seen:
-            seen.append(grant)
-            yield grant
+        if isinstance(allocation := attempt.settle(emptied, choice), Allocation) and allocation not in seen:
+            seen.append(allocation)
+            yield allocation

@@ -29,7 +29,7 @@ def closest_reason(attempt: Attempt, offered: Mask) -> str:
     found = [(plugin, np.flatnonzero(rejected)) for plugin, rejected in attempt.rejected if rejected.any()]
     if feasible.any():
         view = table.view(int(feasible.argmax()))
-        outcome = attempt.settle(view, attempt.cycle.demand)
+        outcome = attempt.settle(view, attempt.cycle.request)
         why = (
             f"{outcome.message} (on {view.node.name})" if isinstance(outcome, Status) else "no way was found"
         )

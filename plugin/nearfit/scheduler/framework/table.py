@@ -137,22 +137,26 @@ class Table:
             self.renumbered += 1
 
     def put(self, view: View) -> None:
-        node, books = view.node, view.books
-        column, machine = self._column(node.name, len(books.machine.gpus)), books.machine
+        node, state = view.node, view.state
+        column, machine = self._column(node.name, len(state.machine.gpus)), state.machine
         before, self.views[column] = self.views[column], view
         if before and self._undo is not None:
             self._undo.setdefault(column, before)
         if before is None or (before.node.labels, before.node.taints) != (node.labels, node.taints):
             for affinity, mask in self._admitting.items():
                 mask[column] = _admits(view, affinity)
-        host = worth_taking(books)
+        host = worth_taking(state)
         host_total, rows = sum(host.values()) // GIB, [(0, 0, 0, 0, 0, 0)] * len(self.size)
         for row, gpu in enumerate(machine.gpus):
-            if gpu.pool is Pool.SLICES and not gpu.unavailable and not books.unaccounted:
-                load, size, home = books.load(gpu.uuid), gpu.allocatable // GIB, machine.home[gpu.uuid]
+            if gpu.pool is Pool.SLICES and not gpu.unavailable and not state.unaccounted:
+                load, size, local_node = (
+                    state.load(gpu.uuid),
+                    gpu.allocatable // GIB,
+                    machine.local_node[gpu.uuid],
+                )
                 free = 0 if load.exclusive else max(0, gpu.allocatable - load.memory) // GIB
                 percent = max(0, WHOLE_PERCENT - load.percent)
-                near = host_total if home is None else books.numa_free[home] // GIB
+                near = host_total if local_node is None else state.numa_free[local_node] // GIB
                 rows[row] = (
                     size,
                     free,
@@ -166,15 +170,15 @@ class Table:
             getattr(self, name)[:, column] = values
         self.unit[column] = unit = max(1, *by_name["size"])
         self.gpus[column], self.gpus_free[column] = sum(by_name["size"]) / unit, sum(by_name["free"]) / unit
-        self.alive[column], self.has_books[column] = True, node.books is not None and not books.unaccounted
+        self.alive[column], self.has_books[column] = True, node.state is not None and not state.unaccounted
         self.cpu[column], self.memory[column], self.whole[column], self.pods[column] = view.free
         self.cpu_total[column], self.whole_total[column] = node.cpu, node.whole_gpus
         self.host_best[column], self.host_total[column] = max(host.values(), default=0) // GIB, host_total
-        self.host_all[column] = sum(books.numa_free.values()) // GIB
+        self.host_all[column] = sum(state.numa_free.values()) // GIB
         pods, most = [pod for pod in view.pods.values() if not pod.stays], -np.inf if view.leaving else np.inf
         self.cheapest[column] = min([most, *(pod.priority for pod in pods if pod.limits)])
         self.cheapest_of_all[column] = min([most, *(pod.priority for pod in pods)])
-        if before is None or before.books.machine != machine:
+        if before is None or before.state.machine != machine:
             self.model[column] = self.models.setdefault(view.model, len(self.models))
             links = tuple(machine.links.get(a, {}).get(b, 0) for a in machine.gpu for b in machine.gpu)
             self.wiring[column] = self._wirings.setdefault(links, len(self._wirings))

@@ -79,7 +79,7 @@ class Barrier:
                 beside = table.mask([table.columns[n] for n in self._nodes(unit) if n in table.columns])
                 choice = attempt.choice(feasible & beside) or attempt.choice(feasible)
         if choice:
-            cluster.reserve(pod, node := table.view(choice.column).node.name, choice.grant, expires)
+            cluster.reserve(pod, node := table.view(choice.column).node.name, choice.allocation, expires)
             return Verdict(node)
         if meant not in offered:
             unit.shunned.setdefault(pod.shape, set()).add(meant)

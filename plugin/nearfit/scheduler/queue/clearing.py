@@ -34,13 +34,15 @@ def clear(
             used = table.mask([table.columns[spot.node] for spot in found.spots])
             feasible = attempt.filter(mask)
             if choice := attempt.choice(feasible & used) or attempt.choice(feasible):
-                candidate: Candidate | None = Candidate(table.view(choice.column).node.name, [], choice.grant)
+                candidate: Candidate | None = Candidate(
+                    table.view(choice.column).node.name, [], choice.allocation
+                )
             else:
                 candidate = find_candidate(attempt, mask, replace(rules, taken=tuple(found.victims)), most)
             if candidate is None:
                 return None
             _take(table, pod, candidate)
-            found.spots.append(Spot(pod, candidate.node, candidate.grant))
+            found.spots.append(Spot(pod, candidate.node, candidate.allocation))
             found.victims.extend(candidate.victims)
     return found
 
@@ -50,4 +52,6 @@ def _take(table: Table, pod: Pod, candidate: Candidate) -> None:
     for node in {candidate.node, *(victim.node for victim in candidate.victims)} & table.columns.keys():
         view = table.view(table.columns[node])
         view = view.minus(gone | view.leaving)
-        table.put(view.plus(replace(pod, stays=True), candidate.grant) if node == candidate.node else view)
+        table.put(
+            view.plus(replace(pod, stays=True), candidate.allocation) if node == candidate.node else view
+        )

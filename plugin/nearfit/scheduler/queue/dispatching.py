@@ -99,7 +99,9 @@ class Dispatching:
         promises = (
             cluster.reservations.get(pod.uid) or cluster.nominations.get(pod.uid) for pod in unit.pods
         )
-        earlier = {p.pod.uid: (p.pod.node, Plan.of(p.grant) if p.grant else None) for p in promises if p}
+        earlier = {
+            p.pod.uid: (p.pod.node, Plan.of(p.allocation) if p.allocation else None) for p in promises if p
+        }
         if unit.gang and unit.cut_at is not None:
             meant = left_behind(cluster.gangs.of(unit.gang), unit.pods)
             earlier |= {uid: (node, None) for uid, node in meant.items()}
@@ -120,8 +122,8 @@ class Dispatching:
         message = f"it has room on {nodes} node{'s' * (nodes > 1)}, and waits for kube-scheduler"
         board.move(unit, State.RESERVED, "Reserved", message, wait)
         unit.pods = [spot.pod for spot in spots]
-        for pod, node, grant in spots:
-            board.cluster.reserve(pod, node, grant, board.now + (BOUND_SECONDS if unit.gang else wait))
+        for pod, node, allocation in spots:
+            board.cluster.reserve(pod, node, allocation, board.now + (BOUND_SECONDS if unit.gang else wait))
             board.count(pod)
             board.effects.append(Release(pod))
         waited = max(0, board.now - min(pod.created for pod in unit.pods))

@@ -8,7 +8,7 @@ import numpy as np
 
 from nearfit.model import names
 from nearfit.model.plan import Plan
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.effort import OutOfTime
@@ -31,7 +31,7 @@ Proposal = Mapping[PodUid, tuple[str, Plan | None]]
 class Spot(NamedTuple):
     pod: Pod
     node: str
-    grant: PodGrant | None
+    allocation: Allocation | None
 
 
 class NoRoom(NamedTuple):
@@ -73,7 +73,7 @@ def _plan(
                 _Kind(some, attempt, mask := mask if among is None else mask & among, attempt.filter(mask))
             )
         if len(pods) == 1 and (choice := next(kinds[0].attempt.choices(kinds[0].feasible), None)):
-            return [Spot(pods[0], table.view(choice.column).node.name, choice.grant)]
+            return [Spot(pods[0], table.view(choice.column).node.name, choice.allocation)]
         # The largest first. If they take the only place for another kind, the choosiest first.
         orders = [kinds, sorted(kinds, key=lambda kind: int(kind.feasible.sum()))]
         for order in orders[: 1 + any(a is not b for a, b in zip(*orders, strict=True))]:
@@ -95,14 +95,14 @@ def check(
             attempt = Attempt(profile, pod, table, cluster.mix)
             if node not in table.columns or node in shunned.get(pod.shape, ()) or attempt.status.failed:
                 return None
-            view, demand = views.get(node) or table.view(table.columns[node]), attempt.cycle.demand
-            grant = attempt.what_if(
-                view, (), demand and replace(demand, wishes=replace(demand.wishes, plan=wish))
+            view, request = views.get(node) or table.view(table.columns[node]), attempt.cycle.request
+            allocation = attempt.what_if(
+                view, (), request and replace(request, options=replace(request.options, plan=wish))
             )
-            if isinstance(grant, Status):
+            if isinstance(allocation, Status):
                 return None
-            views[node] = view.plus(pod, grant)
-            spots.append(Spot(pod, node, grant))
+            views[node] = view.plus(pod, allocation)
+            spots.append(Spot(pod, node, allocation))
     return spots
 
 
@@ -165,15 +165,15 @@ class _Packing:
         return enough
 
     def _fill(self, attempt: Attempt, column: int, pods: list[Pod]) -> tuple[View, list[Spot]]:
-        view, spots, demand = self.views.get(column) or self.table.view(column), [], attempt.cycle.demand
+        view, spots, request = self.views.get(column) or self.table.view(column), [], attempt.cycle.request
         for pod in pods:
             if lack(pod, view):
                 break
-            grant = attempt.settle(view, demand and replace(demand, pod=pod.uid), pod=pod)
-            if isinstance(grant, Status):
+            allocation = attempt.settle(view, request and replace(request, pod=pod.uid), pod=pod)
+            if isinstance(allocation, Status):
                 break
-            view = view.plus(pod, grant)
-            spots.append(Spot(pod, view.node.name, grant))
+            view = view.plus(pod, allocation)
+            spots.append(Spot(pod, view.node.name, allocation))
         return view, spots
 
     def why_not(self, kind: _Kind, total: int) -> NoRoom:

@@ -80,6 +80,8 @@ class Room:
         return found
 
     def _nominate(self, spots: Sequence[Spot], *, is_patient: bool) -> None:
-        for pod, node, grant in spots:
-            promise = Promise(pod.planned(node, grant), grant, self.board.now + NOMINATED_SECONDS, is_patient)
+        for pod, node, allocation in spots:
+            promise = Promise(
+                pod.planned(node, allocation), allocation, self.board.now + NOMINATED_SECONDS, is_patient
+            )
             self.board.cluster.nominations[pod.uid] = promise

@@ -13,7 +13,7 @@ from nearfit.config.settings import Settings
 from nearfit.host.files import list_names
 from nearfit.host.procfs import process_name
 from nearfit.kube.pods import NodePods
-from nearfit.kubelet.device_checkpoint import Assignments
+from nearfit.kubelet.device_checkpoint import DeviceCheckpoint
 from nearfit.kubelet.sockets import KUBELET_SOCKET, OUR_SOCKET, listener
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
@@ -27,14 +27,14 @@ _LINGER_SECONDS = 15
 
 
 @dataclass(frozen=True, slots=True)
-class Rival:
+class Conflict:
     name: str
     gpus: frozenset[GpuUuid]
     takes_whole: bool
     """Whether it may be serving nvidia.com/gpu."""
 
 
-class Rivals:
+class ConflictDetector:
     def __init__(
         self, settings: Settings, clock: Callable[[], float] = time.monotonic, api: NodePods | None = None
     ) -> None:
@@ -42,34 +42,34 @@ class Rivals:
         self._directory = settings.plugins_dir
         self._proc_root = settings.proc_root
         self._clock = clock
-        self._last: tuple[Rival, float] | None = None
+        self._last: tuple[Conflict, float] | None = None
         self._listed: set[str] = set()
 
     def find(
-        self, machine: Machine, assignments: Assignments | None, listed: Set[str] = frozenset()
-    ) -> Rival | None:
+        self, machine: Machine, assignments: DeviceCheckpoint | None, listed: Set[str] = frozenset()
+    ) -> Conflict | None:
         """`listed` has the IDs of nvidia.com/gpu that we advertise ourselves."""
         # An ID that we have withdrawn is still ours until the kubelet's checkpoint has dropped it too.
         with contextlib.suppress(NearfitError):
             if self._listed - listed and assignments:
                 self._listed.intersection_update(assignments.registered.get(names.WHOLE_GPU, ()))
         self._listed |= listed
-        if rival := self._look(machine, assignments):
-            self._last = rival, self._clock()
+        if conflict := self._look(machine, assignments):
+            self._last = conflict, self._clock()
         elif self._last and self._clock() - self._last[1] > _LINGER_SECONDS:
             self._last = None
         return self._last[0] if self._last else None
 
-    def _look(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+    def _look(self, machine: Machine, assignments: DeviceCheckpoint | None) -> Conflict | None:
         plugin = self._device_plugin(machine, assignments)
         if not (gpus := self._dra_driver.gpus(machine)):
             return plugin
         name = f"NVIDIA's DRA driver {DRIVER}"
         if plugin:
-            return Rival(f"{plugin.name} and {name}", plugin.gpus | gpus, plugin.takes_whole)
-        return Rival(name, gpus, takes_whole=False)
+            return Conflict(f"{plugin.name} and {name}", plugin.gpus | gpus, plugin.takes_whole)
+        return Conflict(name, gpus, takes_whole=False)
 
-    def _device_plugin(self, machine: Machine, assignments: Assignments | None) -> Rival | None:
+    def _device_plugin(self, machine: Machine, assignments: DeviceCheckpoint | None) -> Conflict | None:
         sockets = [
             name
             for name in sorted(list_names(self._directory))
@@ -86,10 +86,10 @@ class Rivals:
         gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
         for name in sockets:
             if _KNOWN_SOCKET.search(name) and (pid := listener(self._directory / name)) is not None:
-                return Rival(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
+                return Conflict(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
         # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
         if sold and any(listener(self._directory / name) is not None for name in sockets):
-            return Rival(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
+            return Conflict(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
         return None
 
     def _process(self, pid: int) -> str:
@@ -98,7 +98,7 @@ class Rivals:
 
 
 def _sold_by_others(
-    machine: Machine, assignments: Assignments | None, listed: Set[str]
+    machine: Machine, assignments: DeviceCheckpoint | None, listed: Set[str]
 ) -> dict[str, set[GpuUuid]]:
     ours = {*names.COUNTED_RESOURCES}
     if any(gpu.pool is Pool.WHOLE for gpu in machine.gpus):

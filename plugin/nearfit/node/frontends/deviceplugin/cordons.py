@@ -4,22 +4,24 @@ from dataclasses import replace
 
 from nearfit.model import names
 from nearfit.model.machine import Gpu, Machine, Pool
-from nearfit.model.state import Books
-from nearfit.node.frontends.deviceplugin.conflicts import Rival
-from nearfit.node.manager.pod_snapshot import Sighting
+from nearfit.model.state import NodeState
+from nearfit.node.frontends.deviceplugin.conflicts import Conflict
+from nearfit.node.manager.pod_snapshot import PodSnapshot
 
 
-def withhold(machine: Machine, books: Books, sighting: Sighting | None, rival: Rival | None) -> Machine:
-    foreign = list(sighting.foreign_ids()) if sighting else []
+def cordon(
+    machine: Machine, state: NodeState, snapshot: PodSnapshot | None, conflict: Conflict | None
+) -> Machine:
+    foreign = list(snapshot.foreign_ids()) if snapshot else []
 
     def reason(gpu: Gpu) -> str:
-        if rival and gpu.uuid in rival.gpus:
-            return f"another GPU plugin, {rival.name}, sells it; remove one of the two"
-        if books.unaccounted:
-            return f"pod {min(books.unaccounted)} may be using it, and every record of its grant was lost"
-        if gpu.pool is Pool.WHOLE and gpu.uuid in books.sliced:
+        if conflict and gpu.uuid in conflict.gpus:
+            return f"another GPU plugin, {conflict.name}, sells it; remove one of the two"
+        if state.unaccounted:
+            return f"pod {min(state.unaccounted)} may be using it, and every record of its grant was lost"
+        if gpu.pool is Pool.WHOLE and gpu.uuid in state.sliced:
             return "it is offered whole once its remaining slices end"
-        if gpu.pool is Pool.SLICES and gpu.uuid in books.held_whole:
+        if gpu.pool is Pool.SLICES and gpu.uuid in state.held_whole:
             return "it is sliced once the pod that holds it whole ends"
         for pod, resource, id_ in foreign:
             # GKE's plugin names a GPU by its device node.
@@ -28,5 +30,5 @@ def withhold(machine: Machine, books: Books, sighting: Sighting | None, rival: R
                 return f"pod {pod} holds it through another plugin's {resource}"
         return ""
 
-    gpus = tuple(replace(gpu, withheld=why) if (why := reason(gpu)) else gpu for gpu in machine.gpus)
+    gpus = tuple(replace(gpu, cordoned=why) if (why := reason(gpu)) else gpu for gpu in machine.gpus)
     return machine if gpus == machine.gpus else replace(machine, gpus=gpus)

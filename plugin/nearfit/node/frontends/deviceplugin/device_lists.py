@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nearfit.kubelet.device_checkpoint import Assignments, Claims
+from nearfit.kubelet.device_checkpoint import DeviceCheckpoint, PodDevices
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Links, Machine, Pool
-from nearfit.model.state import Books, ContainerGrant
+from nearfit.model.state import DeviceShare, NodeState
 from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
 
 LARGEST_LIST = 4 * MIB
@@ -29,7 +29,7 @@ _HEALTHY, _UNHEALTHY = Item(True), Item(False)
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class DeviceList:
     items: Mapping[str, Item]
     links: Links = field(default_factory=dict)
     contested: bool = False
@@ -40,18 +40,18 @@ class Offer:
 class Holders:
     """The pods in the kubelet's checkpoint, and which of them have or had a cgroup."""
 
-    assignments: Assignments | None = None
+    assignments: DeviceCheckpoint | None = None
     live: frozenset[PodUid] = frozenset()
     once_live: frozenset[PodUid] = frozenset()
 
-    def updated(self, assignments: Assignments | None, cgroups: Iterable[PodUid] | None) -> "Holders":
+    def updated(self, assignments: DeviceCheckpoint | None, cgroups: Iterable[PodUid] | None) -> "Holders":
         """What could not be read this time stays as it was."""
         assignments = assignments or self.assignments
         pods = frozenset(assignments.pods if assignments else ())
         live = pods.intersection(self.live if cgroups is None else cgroups)
         return Holders(assignments, live, live | (pods & self.once_live))
 
-    def claims(self) -> Iterator[tuple[PodUid, Claims]]:
+    def claims(self) -> Iterator[tuple[PodUid, PodDevices]]:
         if self.assignments:
             yield from ((pod, self.assignments.claims(pod)) for pod in self.assignments.pods)
 
@@ -62,26 +62,26 @@ class Holders:
         return set().union(*whole)
 
 
-def offers_for(books: Books, holders: Holders, *, whole_contested: bool) -> dict[str, Offer]:
+def device_lists_for(state: NodeState, holders: Holders, *, whole_contested: bool) -> dict[str, DeviceList]:
     """A resource that this node has nothing of is left out."""
     offers = {}
     for resource in names.COUNTED_RESOURCES:
-        if items := _counted(resource, books, holders):
-            offers[resource] = Offer(items)
+        if items := _counted(resource, state, holders):
+            offers[resource] = DeviceList(items)
     # A GPU that has left the pool stays listed while it is held, or a kubelet restart would fail its pod.
-    held = books.held_whole | holders.whole_ids()
-    gpus = [gpu for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
+    held = state.held_whole | holders.whole_ids()
+    gpus = [gpu for gpu in state.machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
     if gpus:
-        items = {gpu.uuid: _whole(gpu, books.machine, is_held=gpu.uuid in held) for gpu in gpus}
-        offers[names.WHOLE_GPU] = Offer(items, books.machine.links, whole_contested)
+        items = {gpu.uuid: _whole(gpu, state.machine, is_held=gpu.uuid in held) for gpu in gpus}
+        offers[names.WHOLE_GPU] = DeviceList(items, state.machine.links, whole_contested)
     return offers
 
 
 def _whole(gpu: Gpu, machine: Machine, *, is_held: bool) -> Item:
-    healthy = not gpu.fault and (not gpu.withheld or is_held)
+    healthy = not gpu.fault and (not gpu.cordoned or is_held)
     # The kubelet walks every subset of the nodes that devices name, so name only those with CPUs.
     has_cpus = any(node.id == gpu.numa and node.cpus for node in machine.numa)
-    return Item(healthy, gpu.numa if has_cpus else machine.home[gpu.uuid])
+    return Item(healthy, gpu.numa if has_cpus else machine.local_node[gpu.uuid])
 
 
 def _units(resource: str, gpus: Iterable[Gpu]) -> int:
@@ -90,16 +90,16 @@ def _units(resource: str, gpus: Iterable[Gpu]) -> int:
     return sum(per_gpu)
 
 
-def _sizes(resource: str, books: Books) -> tuple[int, int]:
+def _sizes(resource: str, state: NodeState) -> tuple[int, int]:
     """How many IDs the resource has, and how many of them can be served now."""
-    machine = books.machine
+    machine = state.machine
     if resource == names.NUMA_MEMORY:
         total = sum(node.allocatable // GIB for node in machine.numa)
-        if not books.qrm_holders:
+        if not state.qrm_holders:
             return total, total
         # What QRM has not taken. A pod's own IDs stand for what it has through both.
-        pinned = books.by_node(grant.numa for grant in books.pods.values())
-        return total, min(total, sum((free + pinned[node]) // GIB for node, free in books.numa_free.items()))
+        pinned = state.by_node(allocation.numa for allocation in state.pods.values())
+        return total, min(total, sum((free + pinned[node]) // GIB for node, free in state.numa_free.items()))
     pool = [gpu for gpu in machine.gpus if gpu.pool is Pool.SLICES]
     return _units(resource, pool), _units(resource, (gpu for gpu in pool if not gpu.unavailable))
 
@@ -122,39 +122,39 @@ def _refuse_oversize(resource: str, total: int) -> None:
     )
 
 
-def _counted(resource: str, books: Books, holders: Holders) -> dict[str, Item]:
-    total, usable = _sizes(resource, books)
+def _counted(resource: str, state: NodeState, holders: Holders) -> dict[str, Item]:
+    total, usable = _sizes(resource, state)
     _refuse_oversize(resource, total)
     sound: set[str] = set()
     broken: set[str] = set()
     # When only some of the other IDs can be healthy, a pod that is yet to start needs its own. Those of
     # an ended pod come last: a kubelet that has just restarted still counts them as taken.
     rank: dict[str, int] = {}
-    on_withheld = 0
+    on_cordoned = 0
     for pod, claims in holders.claims():
-        grant = books.pods.get(pod)
-        slices = {held.container: held for held in grant.slices} if grant else {}
+        allocation = state.pods.get(pod)
+        slices = {held.container: held for held in allocation.slices} if allocation else {}
         for container, claim in claims.items():
             ids = sorted(claim.ids.get(resource, ()))
             # Until the driver is up there are no free IDs, and a pod back from a reboot needs its own.
-            expected = not books.machine.complete and not usable and pod not in holders.once_live
-            if not grant and pod not in holders.live and not expected:
+            expected = not state.machine.complete and not usable and pod not in holders.once_live
+            if not allocation and pod not in holders.live and not expected:
                 rank |= dict.fromkeys(ids, 1 if pod in holders.once_live else -1)
                 continue
-            sick, withheld = _out_of_use(resource, len(ids), slices.get(container), books.machine)
+            sick, cordoned = _out_of_use(resource, len(ids), slices.get(container), state.machine)
             broken.update(ids[:sick])
-            on_withheld += len(set(ids[sick : sick + withheld]) - sound)
+            on_cordoned += len(set(ids[sick : sick + cordoned]) - sound)
             sound.update(ids[sick:])
     every = [f"{names.ID_PREFIX[resource]}-{number}" for number in range(total)]
     free = sorted(
         (id_ for id_ in every if id_ not in sound and id_ not in broken), key=lambda i: rank.get(i, 0)
     )
-    healthy = sound.union(free[: max(0, usable + on_withheld - len(sound))])
+    healthy = sound.union(free[: max(0, usable + on_cordoned - len(sound))])
     every += sorted((sound | broken).difference(every))
     return {id_: _HEALTHY if id_ in healthy else _UNHEALTHY for id_ in every}
 
 
-def _out_of_use(resource: str, count: int, held: ContainerGrant | None, machine: Machine) -> tuple[int, int]:
+def _out_of_use(resource: str, count: int, held: DeviceShare | None, machine: Machine) -> tuple[int, int]:
     """How many of a container's IDs stand for broken GPUs, and how many for others not on offer."""
     if held is None or resource == names.NUMA_MEMORY:
         return 0, 0

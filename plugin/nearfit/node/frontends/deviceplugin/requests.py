@@ -1,12 +1,12 @@
 """A pod's demand, from the IDs that the kubelet gave it and, if there is one, the API server."""
 
 from nearfit.kube.pods import NodePods
-from nearfit.kubelet.device_checkpoint import Claims
-from nearfit.kubelet.manager_state import Managers
+from nearfit.kubelet.device_checkpoint import PodDevices
+from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.model import concurrency, names
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
-from nearfit.model.request import MOST_CONTAINERS, Ask, Demand, Wishes
+from nearfit.model.request import MOST_CONTAINERS, ContainerRequest, PlacementOptions, PodRequest
 from nearfit.model.units import GpuUuid, PodUid
 
 
@@ -24,7 +24,7 @@ class NotSeenYet(NearfitError):
         )
 
 
-def guess_phases(claims: Claims) -> concurrency.Phases:
+def guess_concurrency_groups(claims: PodDevices) -> concurrency.ConcurrencyGroups:
     counted = {name: claim for name, claim in claims.items() if claim.is_counted}
     if not 1 < len(counted) <= MOST_CONTAINERS:
         return ()
@@ -33,22 +33,24 @@ def guess_phases(claims: Claims) -> concurrency.Phases:
     )
 
 
-def demand_of(
-    pod: PodUid, claims: Claims, machine: Machine, managers: Managers, api: NodePods | None
-) -> Demand:
+def request_of(
+    pod: PodUid, claims: PodDevices, machine: Machine, managers: KubeletManagerState, api: NodePods | None
+) -> PodRequest:
     seen = api.get(pod) if api else None
     if api and not seen:
         raise NotSeenYet.on(api)
     whole = {GpuUuid(id_) for claim in claims.values() for id_ in claim.ids.get(names.WHOLE_GPU, ())}
-    return Demand(
+    return PodRequest(
         pod,
         tuple(
-            Ask.from_limits(container, {resource: len(ids) for resource, ids in claim.ids.items()})
+            ContainerRequest.from_limits(
+                container, {resource: len(ids) for resource, ids in claim.ids.items()}
+            )
             for container, claim in claims.items()
             if claim.is_counted
         ),
-        seen.phases if seen else guess_phases(claims),
-        Wishes.from_annotations(seen.annotations) if seen else Wishes(),
+        seen.concurrency_groups if seen else guess_concurrency_groups(claims),
+        PlacementOptions.from_annotations(seen.annotations) if seen else PlacementOptions(),
         tuple(sorted(whole)),
         managers.pinned_nodes(pod),
         machine.nodes_of(managers.exclusive_cpus(pod)),

@@ -13,13 +13,13 @@ from nearfit.kubelet.calls import BadRequest, Context, Metered, call
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import GpuUuid, PodUid
-from nearfit.node.frontends.deviceplugin.device_lists import Item, Offer
+from nearfit.node.frontends.deviceplugin.device_lists import DeviceList, Item
 from nearfit.node.frontends.deviceplugin.requests import NotSeenYet
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
 from nearfit.node.frontends.deviceplugin.whole_gpus import Admission, OutOfUse, Terms
 from nearfit.node.manager.manager import Refused, UnknownDevices
 from nearfit.placement.links import best_set, loneliest_first
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 Prepare = Callable[[str, frozenset[str]], Awaitable[None]]
 
@@ -42,9 +42,9 @@ class Servicer(Metered):
     codes = _CODES
     options = api.DevicePluginOptions()
 
-    def __init__(self, resource: str, meters: Meters) -> None:
+    def __init__(self, resource: str, meters: Metrics) -> None:
         self.resource, self.meters = resource, meters
-        self.offer = Offer({})
+        self.offer = DeviceList({})
         meters.watchers[resource,] = 0
         self.on_watcher_change: Callable[[bool], None] = lambda joined: None
         self._listed: Mapping[str, Item] = {}
@@ -55,7 +55,7 @@ class Servicer(Metered):
     def watchers(self) -> int:
         return self.meters.watchers[self.resource,]
 
-    def publish(self, offer: Offer) -> None:
+    def publish(self, offer: DeviceList) -> None:
         """Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice."""
         self.offer = offer
         if offer.items != self._listed and not offer.contested:
@@ -138,7 +138,7 @@ class CountedServicer(Servicer):
 
     options = api.DevicePluginOptions(pre_start_required=True)
 
-    def __init__(self, resource: str, meters: Meters, prepare: Prepare) -> None:
+    def __init__(self, resource: str, meters: Metrics, prepare: Prepare) -> None:
         super().__init__(resource, meters)
         self._prepare = prepare
 
@@ -163,7 +163,7 @@ class WholeServicer(Servicer):
     options = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
     def __init__(
-        self, meters: Meters, terms: Callable[[], Terms], clock: Callable[[], float] = time.monotonic
+        self, meters: Metrics, terms: Callable[[], Terms], clock: Callable[[], float] = time.monotonic
     ) -> None:
         super().__init__(names.WHOLE_GPU, meters)
         self._terms = terms
@@ -203,7 +203,7 @@ async def _occupied(terms: Terms, uuids: Collection[GpuUuid]) -> Mapping[str, Po
     return last
 
 
-def listing(offer: Offer) -> api.ListAndWatchResponse:
+def listing(offer: DeviceList) -> api.ListAndWatchResponse:
     message = api.ListAndWatchResponse()
     for id_, item in offer.items.items():
         device = message.devices.add(ID=id_, health="Healthy" if item.healthy else "Unhealthy")

@@ -9,15 +9,15 @@ from pathlib import Path
 from nearfit.config.settings import Settings
 from nearfit.host import cdi
 from nearfit.host.files import Listing
-from nearfit.kubelet.device_checkpoint import Claims
+from nearfit.kubelet.device_checkpoint import PodDevices
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.names import GPU_MEMORY
-from nearfit.model.state import ContainerGrant, PodGrant
+from nearfit.model.state import Allocation, DeviceShare
 from nearfit.model.units import GpuUuid, NumaId, PodUid, join_ids
 from nearfit.node.delivery import Delivery, Route, Undeliverable
 from nearfit.node.enforcers.driver_cap import Mps
-from nearfit.node.frontends.deviceplugin.requests import guess_phases
+from nearfit.node.frontends.deviceplugin.requests import guess_concurrency_groups
 
 _KIND = "nearfit.io/grant"
 _POD_FILE = re.compile(rf"{cdi.OUR_PREFIX}pod-([0-9a-f-]+)\.json")
@@ -37,7 +37,7 @@ def _pod_of_file(name: str) -> PodUid | None:
     return PodUid(match[1]) if match else None
 
 
-class Specs:
+class SliceSpecs:
     def __init__(self, settings: Settings, delivery: Delivery) -> None:
         self._dir = settings.cdi_dir
         self._delivery = delivery
@@ -62,13 +62,13 @@ class Specs:
     def remove(self, pod: PodUid) -> None:
         self._path(pod).unlink(missing_ok=True)
 
-    def write(self, grant: PodGrant, claims: Claims, machine: Machine) -> None:
+    def write(self, allocation: Allocation, claims: PodDevices, machine: Machine) -> None:
         """A container has a name for each resource. The first carries its edits; all must resolve."""
-        if not machine.lists(grant.loads):
-            if self._path(grant.pod).exists():
+        if not machine.lists(allocation.loads):
+            if self._path(allocation.pod).exists():
                 return
             raise NearfitError("waiting for NVML to report the pod's GPUs. Check that the driver is loaded.")
-        slices = {held.container: held for held in grant.slices}
+        slices = {held.container: held for held in allocation.slices}
         devices, versions = [], []
         for container, claim in sorted(claims.items()):
             if not claim.is_counted:
@@ -86,9 +86,9 @@ class Specs:
                     f"the pod was placed without container {quote(container)}. Delete the pod."
                 )
             gpus = [machine.gpu[uuid] for uuid in (held.gpus if held else ())]
-            numa, borrowed, env = _numa_environment(grant, gpus, machine), [], {}
+            numa, borrowed, env = _numa_environment(allocation, gpus, machine), [], {}
             if held:
-                source, void = self._route(grant.pod, gpus, machine)
+                source, void = self._route(allocation.pod, gpus, machine)
                 if source:
                     versions.append(source.version)
                     borrowed += [source.common, *(source.gpus[uuid] for uuid in held.gpus)]
@@ -96,7 +96,7 @@ class Specs:
                 env = _gpu_environment(held, void=void)
             devices.append(cdi.Device(names[0], cdi.merge(borrowed, env | numa)))
             devices += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]
-        cdi.write_spec(self._path(grant.pod), cdi.Spec(cdi.newest(versions), _KIND, devices))
+        cdi.write_spec(self._path(allocation.pod), cdi.Spec(cdi.newest(versions), _KIND, devices))
 
     def _route(self, pod: PodUid, gpus: Sequence[Gpu], machine: Machine) -> Route:
         try:
@@ -104,7 +104,7 @@ class Specs:
         except Undeliverable as error:
             raise NearfitError(f"waiting for the toolkit. {error}") from None
 
-    def read(self, pod: PodUid, claims: Claims) -> PodGrant | None:
+    def read(self, pod: PodUid, claims: PodDevices) -> Allocation | None:
         """The grant that a spec was written for. None if the spec is damaged."""
         containers: dict[str, str] = {}
         for container, claim in claims.items():
@@ -123,11 +123,13 @@ class Specs:
                     gpus = tuple(map(GpuUuid, uuids.split(",")))
                     name = containers.get(f"{_KIND}={device.name}", device.name)
                     slices.append(
-                        ContainerGrant(name, gpus, _amount(env[_GPU_MEMORY]), _amount(env[GPU_PERCENT]))
+                        DeviceShare(name, gpus, _amount(env[_GPU_MEMORY]), _amount(env[GPU_PERCENT]))
                     )
         except (NearfitError, KeyError, ValueError, TypeError):
             return None
-        return PodGrant(pod, tuple(slices), pin, guess_phases(claims)) if slices or pin else None
+        return (
+            Allocation(pod, tuple(slices), pin, guess_concurrency_groups(claims)) if slices or pin else None
+        )
 
 
 def _amount(text: str) -> int:
@@ -136,7 +138,7 @@ def _amount(text: str) -> int:
     return amount
 
 
-def _gpu_environment(held: ContainerGrant, *, void: bool) -> dict[str, str]:
+def _gpu_environment(held: DeviceShare, *, void: bool) -> dict[str, str]:
     return {
         cdi.VISIBLE_DEVICES: "void" if void else ",".join(held.gpus),
         cdi.GPU_UUIDS: ",".join(held.gpus),
@@ -145,9 +147,9 @@ def _gpu_environment(held: ContainerGrant, *, void: bool) -> dict[str, str]:
     }
 
 
-def _numa_environment(grant: PodGrant, gpus: Collection[Gpu], machine: Machine) -> dict[str, str]:
-    if not grant.numa:
-        homes = {machine.home.get(gpu.uuid) for gpu in gpus}
-        return {_NUMA_NODES: join_ids(home for home in homes if home is not None)}
-    sizes = ",".join(str(size) for _, size in sorted(grant.numa.items()))
-    return {_NUMA_NODES: join_ids(grant.numa), _NUMA_MEMORY: sizes}
+def _numa_environment(allocation: Allocation, gpus: Collection[Gpu], machine: Machine) -> dict[str, str]:
+    if not allocation.numa:
+        local_nodes = {machine.local_node.get(gpu.uuid) for gpu in gpus}
+        return {_NUMA_NODES: join_ids(local_node for local_node in local_nodes if local_node is not None)}
+    sizes = ",".join(str(size) for _, size in sorted(allocation.numa.items()))
+    return {_NUMA_NODES: join_ids(allocation.numa), _NUMA_MEMORY: sizes}

@@ -21,10 +21,10 @@ from nearfit.host.files import Listing
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Pool
-from nearfit.model.state import Books, WholeGrant
+from nearfit.model.state import NodeState, WholeGrant
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.frontends.deviceplugin.whole_specs import Defined, whole_cdi_name
-from nearfit.node.manager.pod_snapshot import Sighting
+from nearfit.node.manager.pod_snapshot import PodSnapshot
 
 _KIND = "nearfit.io/gate"
 _FILE = re.compile(rf"{cdi.OUR_PREFIX}gate-([0-9a-f-]+)\.json")
@@ -47,42 +47,42 @@ class Gates:
         self._dir = settings.cdi_dir
         self._files = Listing(self._dir)
 
-    def settle(self, books: Books, sighting: Sighting, obstacle: _Obstacle) -> Books:
+    def settle(self, state: NodeState, snapshot: PodSnapshot, obstacle: _Obstacle) -> NodeState:
         """Copies the kubelet's allocations, but for those that must wait. They end as other grants do."""
-        grants = {(g.pod, g.container): g for g in books.whole if not sighting.has_ended(g.pod, g.boot_id)}
+        grants = {(g.pod, g.container): g for g in state.whole if not snapshot.has_ended(g.pod, g.boot_id)}
         gated, held_back = [], {}
-        for claim in sighting.whole_claims(books):
-            name = None if (claim.pod, claim.container) in grants else _gate_of(claim, sighting)
+        for claim in snapshot.whole_claims(state):
+            name = None if (claim.pod, claim.container) in grants else _gate_of(claim, snapshot)
             if name is None or name in self._opened(claim.pod):
                 grants[claim.pod, claim.container] = claim
             else:
                 gated.append(claim)
         # A pod that has waited goes before one that has just come.
-        for claim in sorted(gated, key=lambda claim: claim.pod not in books.held_back):
-            if reason := next(_reasons_to_wait(claim, grants.values(), books, obstacle), None):
+        for claim in sorted(gated, key=lambda claim: claim.pod not in state.held_back):
+            if reason := next(_reasons_to_wait(claim, grants.values(), state, obstacle), None):
                 held_back[claim.pod] = reason
             else:
                 grants[claim.pod, claim.container] = claim
         alive = (
-            replace(g, boot_id=sighting.boot_id) if g.pod in sighting.cgroups else g for g in grants.values()
+            replace(g, boot_id=snapshot.boot_id) if g.pod in snapshot.cgroups else g for g in grants.values()
         )
         whole = tuple(sorted(alive))
-        if (whole, held_back) == (books.whole, books.held_back):
-            return books
-        return replace(books, whole=whole, held_back=held_back)
+        if (whole, held_back) == (state.whole, state.held_back):
+            return state
+        return replace(state, whole=whole, held_back=held_back)
 
-    def open(self, books: Books, sighting: Sighting) -> None:
+    def open(self, state: NodeState, snapshot: PodSnapshot) -> None:
         """For allocations that are in the checkpoint already. It also removes the gates of ended pods."""
         wanted: dict[PodUid, list[cdi.Device]] = {}
-        for grant in books.whole:
-            if name := _gate_of(grant, sighting):
-                edits = cdi.merge([], {cdi.GPU_UUIDS: _uuids_in_reply(grant, sighting)})
-                wanted.setdefault(grant.pod, []).append(cdi.Device(name, edits))
+        for allocation in state.whole:
+            if name := _gate_of(allocation, snapshot):
+                edits = cdi.merge([], {cdi.GPU_UUIDS: _uuids_in_reply(allocation, snapshot)})
+                wanted.setdefault(allocation.pod, []).append(cdi.Device(name, edits))
         for pod, devices in wanted.items():
             cdi.write_spec(self._dir / _file_name(pod), cdi.Spec(cdi.OLDEST_VERSION, _KIND, devices))
-        holders = {grant.pod for grant in books.whole}
+        holders = {allocation.pod for allocation in state.whole}
         for match in filter(None, map(_FILE.fullmatch, self._files.names())):
-            if match[1] not in holders and sighting.has_ended(PodUid(match[1])):
+            if match[1] not in holders and snapshot.has_ended(PodUid(match[1])):
                 (self._dir / match[0]).unlink(missing_ok=True)
 
     def _opened(self, pod: PodUid) -> set[str]:
@@ -97,8 +97,8 @@ def _file_name(pod: PodUid) -> str:
     return f"{cdi.OUR_PREFIX}gate-{pod}.json"
 
 
-def _reply(grant: WholeGrant, sighting: Sighting) -> api.ContainerAllocateResponse:
-    claim = sighting.claims(grant.pod).get(grant.container)
+def _reply(allocation: WholeGrant, snapshot: PodSnapshot) -> api.ContainerAllocateResponse:
+    claim = snapshot.claims(allocation.pod).get(allocation.container)
     try:
         return api.ContainerAllocateResponse.FromString(
             claim.replies.get(names.WHOLE_GPU, b"") if claim else b""
@@ -107,27 +107,27 @@ def _reply(grant: WholeGrant, sighting: Sighting) -> api.ContainerAllocateRespon
         return api.ContainerAllocateResponse()
 
 
-def _gate_of(grant: WholeGrant, sighting: Sighting) -> str | None:
-    found = (device.name.partition("=") for device in _reply(grant, sighting).cdi_devices)
+def _gate_of(allocation: WholeGrant, snapshot: PodSnapshot) -> str | None:
+    found = (device.name.partition("=") for device in _reply(allocation, snapshot).cdi_devices)
     return next((name for kind, _, name in found if kind == _KIND), None)
 
 
-def _uuids_in_reply(grant: WholeGrant, sighting: Sighting) -> str:
+def _uuids_in_reply(allocation: WholeGrant, snapshot: PodSnapshot) -> str:
     """A CDI device must have an edit, and this one changes nothing."""
-    return _reply(grant, sighting).envs.get(cdi.GPU_UUIDS, "")
+    return _reply(allocation, snapshot).envs.get(cdi.GPU_UUIDS, "")
 
 
 def _reasons_to_wait(
-    claim: WholeGrant, grants: Collection[WholeGrant], books: Books, obstacle: _Obstacle
+    claim: WholeGrant, grants: Collection[WholeGrant], state: NodeState, obstacle: _Obstacle
 ) -> Iterator[str]:
     for uuid in claim.gpus:
-        others = [grant.pod for grant in grants if uuid in grant.gpus]
-        others += [pod for pod, grant in books.pods.items() if uuid in grant.loads]
+        others = [allocation.pod for allocation in grants if uuid in allocation.gpus]
+        others += [pod for pod, allocation in state.pods.items() if uuid in allocation.loads]
         for pod in others:
             if pod != claim.pod:
                 yield (
                     f"waiting for its GPU to be free: pod {pod} still has processes on GPU "
-                    f"{books.machine.gpu[uuid].index}. It starts once they have ended."
+                    f"{state.machine.gpu[uuid].index}. It starts once they have ended."
                 )
         if cause := obstacle(claim.pod, uuid):
             yield f"waiting for the toolkit. {cause}"
@@ -146,14 +146,14 @@ class Terms:
     """Their memory is in use with no allocation."""
 
     @classmethod
-    def of(cls, books: Books, sighting: Sighting | None, defined: Defined, taken: float) -> "Terms":
+    def of(cls, state: NodeState, snapshot: PodSnapshot | None, defined: Defined, taken: float) -> "Terms":
         holders: dict[GpuUuid, dict[PodUid, PodCgroup]] = {}
-        if sighting:
-            for grant in (*books.whole, *sighting.whole_claims(books)):
-                for uuid in grant.gpus if grant.pod in sighting.cgroups else ():
-                    holders.setdefault(uuid, {})[grant.pod] = sighting.cgroups[grant.pod]
-        offered = frozenset(gpu.uuid for gpu in books.machine.gpus if gpu.pool is Pool.WHOLE)
-        return cls(taken, defined, offered, holders, frozenset(books.unbooked))
+        if snapshot:
+            for allocation in (*state.whole, *snapshot.whole_claims(state)):
+                for uuid in allocation.gpus if allocation.pod in snapshot.cgroups else ():
+                    holders.setdefault(uuid, {})[allocation.pod] = snapshot.cgroups[allocation.pod]
+        offered = frozenset(gpu.uuid for gpu in state.machine.gpus if gpu.pool is Pool.WHOLE)
+        return cls(taken, defined, offered, holders, frozenset(state.unallocated_use))
 
     def occupied(self, uuids: Collection[str]) -> dict[str, PodUid]:
         """Those whose last holder still has processes. It reads cgroups, so it is not for the event loop."""

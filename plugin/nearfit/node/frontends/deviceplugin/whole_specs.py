@@ -10,7 +10,7 @@ from nearfit.config.settings import Settings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import Runtime
 from nearfit.model.machine import Gpu, Machine, Pool
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.delivery import Delivery, NeedsClass, Route, Survey, Undeliverable
 from nearfit.node.frontends.deviceplugin.slice_specs import GPU_PERCENT
@@ -49,7 +49,7 @@ class WholeSpecs:
             return None
         return self.defined.obstacles.get(uuid)
 
-    def define(self, machine: Machine, books: Books, held: Set[str], *, contested: bool) -> None:
+    def define(self, machine: Machine, state: NodeState, held: Set[str], *, contested: bool) -> None:
         """Those still held count too: their containers may restart after the settings have changed."""
         survey = self._delivery.survey
         gpus = [gpu for gpu in machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
@@ -74,7 +74,7 @@ class WholeSpecs:
         self._for_class = {uuid for uuid in errors.keys() - blocked if isinstance(errors[uuid], NeedsClass)}
         # Such a name carries no device, so it exists only while each of its holders has the class.
         for uuid in self._for_class:
-            holders = [grant.pod for grant in books.whole if uuid in grant.gpus]
+            holders = [allocation.pod for allocation in state.whole if uuid in allocation.gpus]
             if holders and all(map(self._delivery.has_nvidias_class, holders)):
                 routes[uuid] = Route(None)
         # NVIDIA's runtime delivers the others through the variable alone, as it does for NVIDIA's plugin.

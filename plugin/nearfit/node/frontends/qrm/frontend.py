@@ -15,9 +15,9 @@ from nearfit.node.frontends.qrm import katalyst
 from nearfit.node.frontends.qrm.endpoint import SOCKET, QrmEndpoint
 from nearfit.node.frontends.qrm.requests import Reader
 from nearfit.node.frontends.qrm.servicer import QrmServicer
-from nearfit.node.manager.manager import Keeper
+from nearfit.node.manager.manager import ResourceManager
 from nearfit.placement.qrm.names import MEMORY
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ def katalyst_serves(settings: Settings) -> bool:
     return any(listener(directory / _KATALYSTS_SOCKET) is not None for directory in directories)
 
 
-class QrmFront:
+class QrmFrontend:
     def __init__(
         self,
         settings: Settings,
         knobs: Mapping[str, KnobRule],
-        keeper: Keeper,
-        meters: Meters,
+        manager: ResourceManager,
+        meters: Metrics,
         api: NodePods | None,
     ) -> None:
-        self._settings, self._keeper, self._meters = settings, keeper, meters
+        self._settings, self._manager, self._meters = settings, manager, meters
         pods = api if settings.serves_devices else None
-        servicer = QrmServicer(Reader(settings, knobs), keeper, meters, pods)
+        servicer = QrmServicer(Reader(settings, knobs), manager, meters, pods)
         self._main = QrmEndpoint(settings.qrm_dir, servicer)
         self._spare = (
             None
@@ -91,7 +91,7 @@ class QrmFront:
             return
         if self._must_take_over:
             try:
-                await self._keeper.later(self._take_over)
+                await self._manager.later(self._take_over)
             except NearfitError as error:
                 self._set_obstacle(str(error))
                 return
@@ -112,4 +112,4 @@ class QrmFront:
         self._obstacle = text
 
     def _take_over(self) -> None:
-        self._keeper.commit(katalyst.take_over(self._keeper.books, self._settings))
+        self._manager.commit(katalyst.take_over(self._manager.state, self._settings))

@@ -9,7 +9,7 @@ from nearfit.config.settings import Settings
 from nearfit.host.files import read_bounded
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entries, Entry, Level, Role
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid
 from nearfit.node.frontends.qrm import katalyst_format as file
 from nearfit.placement.qrm import names
@@ -19,22 +19,22 @@ log = logging.getLogger(__name__)
 _OR_DO_WITHOUT = "or set --katalyst-state=none and drain the node"
 
 
-def take_over(books: Books, settings: Settings) -> Books:
+def take_over(state: NodeState, settings: Settings) -> NodeState:
     """Each version of the file is imported once, so a pod that has ended since does not come back."""
     path = settings.katalyst_state
     if path is None or (content := _read(path)) is None:
-        return books
-    if (digest := hashlib.sha256(content).hexdigest()) == books.imported:
-        return books
+        return state
+    if (digest := hashlib.sha256(content).hexdigest()) == state.imported:
+        return state
     theirs = _entries(path, content, skip_corruption=settings.skip_memory_state_corruption)
     log.info("imported %d pods from %s", len(theirs), path, extra={"event": "Imported"})
     # Either may be the newer. The larger charge oversells nothing.
     ours = {
         pod: found
-        for pod, found in books.qrm.items()
+        for pod, found in state.qrm.items()
         if pod not in theirs or _charge(found) > _charge(theirs[pod])
     }
-    return replace(books, qrm=theirs | ours, imported=digest)
+    return replace(state, qrm=theirs | ours, imported=digest)
 
 
 def _charge(entries: Entries) -> int:

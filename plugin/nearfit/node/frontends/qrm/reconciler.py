@@ -9,15 +9,15 @@ from nearfit.kube.pods import Pod
 from nearfit.model.errors import NearfitError
 from nearfit.model.gpu_memory_nodes import cpuless_nodes
 from nearfit.model.qrm import Entry, Role
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import LARGEST_QUANTITY, NumaId, PodUid
-from nearfit.node.manager.pod_snapshot import Sighting
+from nearfit.node.manager.pod_snapshot import PodSnapshot
 from nearfit.placement.qrm.policy import remove
 
 _PERIOD = 5
 
 
-class Upkeep:
+class QrmReconciler:
     def __init__(self, grace: float, knobs: Mapping[str, KnobRule]) -> None:
         self._grace, self._knobs = grace, knobs
         self._missing_since: dict[PodUid, float] = {}
@@ -31,27 +31,27 @@ class Upkeep:
         """The caller has asked for it, so its grace starts again. A static pod returns with its old UID."""
         self._missing_since.pop(pod, None)
 
-    def apply(self, books: Books, sighting: Sighting, now: float) -> Books:
-        self._has_rebooted |= books.boot_id not in ("", sighting.boot_id)
-        if now >= self._cpusets_due and sighting.cgroups:
-            self._cpusets_due, self.forbidden = now + _PERIOD, _forbidden(books, sighting)
-        if now < self._due or not (books.qrm or self._missing_since):
-            return books
+    def apply(self, state: NodeState, snapshot: PodSnapshot, now: float) -> NodeState:
+        self._has_rebooted |= state.boot_id not in ("", snapshot.boot_id)
+        if now >= self._cpusets_due and snapshot.cgroups:
+            self._cpusets_due, self.forbidden = now + _PERIOD, _forbidden(state, snapshot)
+        if now < self._due or not (state.qrm or self._missing_since):
+            return state
         self._due = now + min(_PERIOD, self._grace)
-        missing = (pod for pod in books.qrm if _is_missing(pod, sighting))
+        missing = (pod for pod in state.qrm if _is_missing(pod, snapshot))
         self._missing_since = {pod: self._missing_since.get(pod, now) for pod in missing}
-        if not (self._has_rebooted and sighting.in_grace):
-            books = remove(
-                books, *(pod for pod, since in self._missing_since.items() if now - since >= self._grace)
+        if not (self._has_rebooted and snapshot.in_grace):
+            state = remove(
+                state, *(pod for pod, since in self._missing_since.items() if now - since >= self._grace)
             )
-        api, fresh = sighting.api, {}
-        for uid, entries in books.qrm.items():
+        api, fresh = snapshot.api, {}
+        for uid, entries in state.qrm.items():
             pod = api.get(uid) if api else None
             # A knob's value is fixed once set, so it waits for the annotations that might choose it.
             if pod or not api:
                 fresh[uid] = {name: self._refreshed(name, entry, pod) for name, entry in entries.items()}
-        changed = {uid: entries for uid, entries in fresh.items() if entries != books.qrm[uid]}
-        return replace(books, qrm={**books.qrm, **changed}) if changed else books
+        changed = {uid: entries for uid, entries in fresh.items() if entries != state.qrm[uid]}
+        return replace(state, qrm={**state.qrm, **changed}) if changed else state
 
     def _refreshed(self, container: str, entry: Entry, pod: Pod | None) -> Entry:
         for name in self._knobs.keys() - entry.knobs.keys():
@@ -61,20 +61,20 @@ class Upkeep:
         return _resized(container, entry, pod.memory_requests) if pod and entry.follows_spec else entry
 
 
-def _forbidden(books: Books, sighting: Sighting) -> frozenset[NumaId]:
-    nodes = cpuless_nodes(books.machine)
-    parents = {cgroup.parent for cgroup in sighting.cgroups.values()} if nodes else ()
+def _forbidden(state: NodeState, snapshot: PodSnapshot) -> frozenset[NumaId]:
+    nodes = cpuless_nodes(state.machine)
+    parents = {cgroup.parent for cgroup in snapshot.cgroups.values()} if nodes else ()
     return frozenset(node for parent in parents for node in parent.forbidden(nodes))
 
 
-def _is_missing(uid: PodUid, sighting: Sighting) -> bool:
+def _is_missing(uid: PodUid, snapshot: PodSnapshot) -> bool:
     """A pod is granted before it has a cgroup, and keeps one after the API server has let it go."""
-    if uid in sighting.cgroups:
+    if uid in snapshot.cgroups:
         return False
-    if sighting.api is None:
+    if snapshot.api is None:
         return True
-    pod = sighting.api.get(uid)
-    return sighting.api.is_current and (pod is None or pod.finished)
+    pod = snapshot.api.get(uid)
+    return snapshot.api.is_current and (pod is None or pod.finished)
 
 
 def _resized(container: str, entry: Entry, requests: Mapping[str, int]) -> Entry:

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit.model.qrm import Entry, Role
-from nearfit.model.state import Books
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, as_ranges
 from nearfit.node.frontends.qrm.requests import Message, Read
 from nearfit.placement.qrm import sets
@@ -42,7 +42,7 @@ def allocation_reply(
         reply.allocation_result.resource_allocation[MEMORY].is_scalar_resource = True
     elif outcome.entry:
         info = reply.allocation_result.resource_allocation[MEMORY]
-        _describe(info, outcome.entry, sets.Sets(outcome.books).cpuset(request.pod, outcome.entry, forbidden))
+        _describe(info, outcome.entry, sets.Sets(outcome.state).cpuset(request.pod, outcome.entry, forbidden))
         if outcome.is_new and message.HasField("hint"):
             info.resource_hints.hints.append(message.hint)
     return reply  # type: ignore[no-any-return]
@@ -55,9 +55,9 @@ def _describe(info: api.ResourceAllocationInfo, entry: Entry, nodes: sets.Nodes)
         info.topology_assignments[node] = size
 
 
-def all_allocations(books: Books, forbidden: sets.Nodes) -> api.GetResourcesAllocationResponse:
-    reply, now = api.GetResourcesAllocationResponse(), sets.Sets(books)
-    for pod, entries in books.qrm.items():
+def all_allocations(state: NodeState, forbidden: sets.Nodes) -> api.GetResourcesAllocationResponse:
+    reply, now = api.GetResourcesAllocationResponse(), sets.Sets(state)
+    for pod, entries in state.qrm.items():
         for container, entry in entries.items():
             found = reply.pod_resources[pod].container_resources[container].resource_allocation
             for name, knob in entry.knobs.items():
@@ -93,9 +93,9 @@ def container_resources(pod: PodUid, container: str, entry: Entry) -> api.GetTop
     )
 
 
-def node_resources(books: Books) -> api.GetTopologyAwareAllocatableResourcesResponse:
-    allocatable = sets.allocatable(books)
-    capacity = {node: books.machine.node[node].total for node in allocatable}
+def node_resources(state: NodeState) -> api.GetTopologyAwareAllocatableResourcesResponse:
+    allocatable = sets.allocatable(state)
+    capacity = {node: state.machine.node[node].total for node in allocatable}
     offered = api.AllocatableTopologyAwareResource(
         is_scalar_resource=True,
         aggregated_allocatable_quantity=sum(allocatable.values()),

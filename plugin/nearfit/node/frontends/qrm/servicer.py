@@ -11,18 +11,18 @@ from nearfit.kube.pods import NodePods
 from nearfit.kubelet.calls import BadRequest, Metered, call
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.request import Ask, BadDemand, Demand, Wishes
-from nearfit.model.state import Books
+from nearfit.model.request import ContainerRequest, InvalidRequest, PlacementOptions, PodRequest
+from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.frontends.qrm import replies
 from nearfit.node.frontends.qrm.requests import Message, Reader
-from nearfit.node.manager.manager import Keeper
+from nearfit.node.manager.manager import ResourceManager
 from nearfit.placement.qrm.hints import hints
 from nearfit.placement.qrm.names import MEMORY
 from nearfit.placement.qrm.policy import Outcome, allocate, remove
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
 from nearfit.placement.qrm.sets import Nodes
-from nearfit.runtime.metrics import Meters
+from nearfit.runtime.metrics import Metrics
 
 _Reply = TypeVar("_Reply")
 
@@ -45,13 +45,15 @@ _CODES: dict[type[Exception], StatusCode] = {
 class QrmServicer(Metered):
     resource, codes = MEMORY, _CODES
 
-    def __init__(self, reader: Reader, keeper: Keeper, meters: Meters, pods: NodePods | None) -> None:
+    def __init__(
+        self, reader: Reader, manager: ResourceManager, meters: Metrics, pods: NodePods | None
+    ) -> None:
         """`pods` is given only if they may also ask for slices."""
         self.meters = meters
         self.last_heard = float("-inf")
         """When a caller last reconciled."""
-        self._reader, self._keeper, self._pods = reader, keeper, pods
-        self._listed: tuple[Books | None, Nodes, api.GetResourcesAllocationResponse] = (
+        self._reader, self._manager, self._pods = reader, manager, pods
+        self._listed: tuple[NodeState | None, Nodes, api.GetResourcesAllocationResponse] = (
             None,
             frozenset(),
             api.GetResourcesAllocationResponse(),
@@ -79,8 +81,8 @@ class QrmServicer(Metered):
 
     @call
     async def RemovePod(self, message: api.RemovePodRequest) -> api.RemovePodResponse:
-        keeper = self._keeper
-        await keeper.later(lambda: keeper.commit(remove(keeper.books, PodUid(message.pod_uid))))
+        manager = self._manager
+        await manager.later(lambda: manager.commit(remove(manager.state, PodUid(message.pod_uid))))
         return api.RemovePodResponse()
 
     @call
@@ -88,9 +90,9 @@ class QrmServicer(Metered):
         self, message: api.GetResourcesAllocationRequest
     ) -> api.GetResourcesAllocationResponse:
         self.last_heard = time.monotonic()
-        books, forbidden = self._keeper.books, self._keeper.upkeep.forbidden
-        if books is not self._listed[0] or forbidden != self._listed[1]:
-            self._listed = books, forbidden, replies.all_allocations(books, forbidden)
+        state, forbidden = self._manager.state, self._manager.upkeep.forbidden
+        if state is not self._listed[0] or forbidden != self._listed[1]:
+            self._listed = state, forbidden, replies.all_allocations(state, forbidden)
         return self._listed[2]
 
     @call
@@ -98,7 +100,7 @@ class QrmServicer(Metered):
         self, message: api.GetTopologyAwareResourcesRequest
     ) -> api.GetTopologyAwareResourcesResponse:
         pod, container = PodUid(message.pod_uid), message.container_name
-        if not (entry := self._keeper.books.qrm.get(pod, {}).get(container)):
+        if not (entry := self._manager.state.qrm.get(pod, {}).get(container)):
             raise Unknown(f"container {quote(container)} of pod {quote(pod)} has no grant")
         return replies.container_resources(pod, container, entry)
 
@@ -106,7 +108,7 @@ class QrmServicer(Metered):
     async def GetTopologyAwareAllocatableResources(
         self, message: api.GetTopologyAwareAllocatableResourcesRequest
     ) -> api.GetTopologyAwareAllocatableResourcesResponse:
-        return replies.node_resources(self._keeper.books)
+        return replies.node_resources(self._manager.state)
 
     @call
     async def PreStartContainer(self, message: api.PreStartContainerRequest) -> api.PreStartContainerResponse:
@@ -115,24 +117,24 @@ class QrmServicer(Metered):
     async def _hints(self, kind: type[_Reply], message: Message) -> _Reply:
         read = self._reader.read(message)
         slices = await self._slices_of(read.request)
-        return replies.hints_reply(kind, message, read, hints(self._keeper.books, read.request, slices))
+        return replies.hints_reply(kind, message, read, hints(self._manager.state, read.request, slices))
 
     async def _allocate(self, kind: type[_Reply], message: Message) -> _Reply:
-        read, keeper = self._reader.read(message), self._keeper
+        read, manager = self._reader.read(message), self._manager
 
         def decide() -> Outcome:
-            outcome = allocate(keeper.books, read.request)
-            keeper.commit(outcome.books)
-            keeper.upkeep.renew(read.request.pod)
+            outcome = allocate(manager.state, read.request)
+            manager.commit(outcome.state)
+            manager.upkeep.renew(read.request.pod)
             return outcome
 
         return replies.allocation_reply(
-            kind, message, read, await keeper.later(decide), keeper.upkeep.forbidden
+            kind, message, read, await manager.later(decide), manager.upkeep.forbidden
         )
 
-    async def _slices_of(self, request: Request) -> Demand | None:
+    async def _slices_of(self, request: Request) -> PodRequest | None:
         """A request tells only of memory. The caller may have heard of the pod a moment before we do."""
-        if self._pods is None or not request.speaks_for_pod(self._keeper.books):
+        if self._pods is None or not request.speaks_for_pod(self._manager.state):
             return None
         for pause in _PAUSES_FOR_API_SERVER:
             if self._pods.is_current and not self._pods.get(request.pod):
@@ -141,7 +143,14 @@ class QrmServicer(Metered):
         if pod is None or not any(names.GPU_MEMORY in limits for limits in pod.limits.values()):
             return None
         try:
-            asks = tuple(Ask.from_limits(name, limits) for name, limits in pod.limits.items())
-            return Demand(request.pod, asks, pod.phases, Wishes.from_annotations(pod.annotations))
-        except BadDemand:
+            containers = tuple(
+                ContainerRequest.from_limits(name, limits) for name, limits in pod.limits.items()
+            )
+            return PodRequest(
+                request.pod,
+                containers,
+                pod.concurrency_groups,
+                PlacementOptions.from_annotations(pod.annotations),
+            )
+        except InvalidRequest:
             return None  # The device plugin will say what is wrong.

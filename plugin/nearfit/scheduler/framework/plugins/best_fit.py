@@ -11,7 +11,7 @@ class BestFit(Scorer):
     def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
         """The least CPU and GPU left, as parts of the largest node's."""
         table = cycle.table
-        taken = sum(ask.gpus * ask.gpu_memory for ask in cycle.demand.slices) // GIB if cycle.demand else 0
+        taken = sum(ask.gpus * ask.gpu_memory for ask in cycle.request.slices) // GIB if cycle.request else 0
         cpu = (table.cpu - cycle.pod.cpu) / max(1, table.cpu_total.max())
         gpu = (table.free.sum(axis=0) - taken) / max(1, table.size.sum(axis=0).max())
         return np.floor(BEST_SCORE * (1 - (cpu + gpu) / 2))

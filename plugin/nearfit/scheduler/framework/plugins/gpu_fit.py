@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearfit.model.request import Ask
+from nearfit.model.request import ContainerRequest
 from nearfit.model.units import GIB, WHOLE_PERCENT
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.nodes import View
@@ -21,7 +21,7 @@ def refusal_status(refusal: Refusal) -> Status:
 
 def why_not(cycle: Cycle, view: View) -> Status:
     """In the node's own words."""
-    outcome = view.fit(cycle.pod, cycle.demand)
+    outcome = view.fit(cycle.pod, cycle.request)
     return refusal_status(outcome) if isinstance(outcome, Refusal) else unresolvable("it is there already")
 
 
@@ -29,12 +29,12 @@ class GpuFit(Filter):
     is_cheap_to_explain = False
 
     def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if cycle.demand and cycle.demand.slices else SKIP
+        return SUCCESS if cycle.request and cycle.request.slices else SKIP
 
     def filter(self, cycle: Cycle) -> Mask:
-        assert cycle.demand
+        assert cycle.request
         fits, allowed = cycle.table.alive, _allowed(cycle)
-        for ask in cycle.demand.slices:
+        for ask in cycle.request.slices:
             room = cycle.room[ask] = _room(cycle, ask) if allowed is None else _room(cycle, ask) & allowed
             fits = fits & (
                 room.any(axis=0) if ask.gpus == 1 else room.sum(axis=0, dtype=np.int16) >= ask.gpus
@@ -45,9 +45,9 @@ class GpuFit(Filter):
         return self.holds(cycle, empty=True) > 0
 
     def holds(self, cycle: Cycle, *, empty: bool) -> Numbers:
-        assert cycle.demand
+        assert cycle.request
         table, bounds = cycle.table, []
-        for ask in cycle.demand.slices:
+        for ask in cycle.request.slices:
             slots = (table.size if empty else table.free * _room(cycle, ask)) // (ask.gpu_memory // GIB)
             if ask.percent:
                 slots = np.minimum(slots, (WHOLE_PERCENT if empty else table.percent) // ask.percent)
@@ -55,18 +55,18 @@ class GpuFit(Filter):
         return np.minimum.reduce(bounds)
 
     def is_exact(self, cycle: Cycle) -> bool:
-        return cycle.demand is not None and len(cycle.demand.slices) == 1
+        return cycle.request is not None and len(cycle.request.slices) == 1
 
     def explain(self, cycle: Cycle, view: View) -> Status:
         return why_not(cycle, view)
 
     def closeness(self, cycle: Cycle) -> Numbers:
-        assert cycle.demand
-        table, count = cycle.table, cycle.demand.slices[0].gpus
+        assert cycle.request
+        table, count = cycle.table, cycle.request.slices[0].gpus
         return np.sort(table.free, axis=0)[max(0, len(table.free) - count)]
 
 
-def _room(cycle: Cycle, ask: Ask) -> Mask:
+def _room(cycle: Cycle, ask: ContainerRequest) -> Mask:
     table = cycle.table
     room: Mask = table.free >= ask.gpu_memory // GIB
     if ask.percent == WHOLE_PERCENT:
@@ -75,12 +75,12 @@ def _room(cycle: Cycle, ask: Ask) -> Mask:
 
 
 def _allowed(cycle: Cycle) -> Mask | None:
-    assert cycle.demand
-    wishes = cycle.demand.wishes
-    if not wishes.only and not wishes.never:
+    assert cycle.request
+    options = cycle.request.options
+    if not options.only and not options.never:
         return None
     allowed = np.zeros_like(cycle.table.shared)
     for column, view in enumerate(cycle.table.views):
-        gpus = view.books.machine.gpus if view else ()
-        allowed[: len(gpus), column] = [wishes.allows(gpu.uuid) for gpu in gpus]
+        gpus = view.state.machine.gpus if view else ()
+        allowed[: len(gpus), column] = [options.allows(gpu.uuid) for gpu in gpus]
     return allowed

@@ -5,7 +5,7 @@ GPU is lost as a remainder that no slice will fit, and where a node lacks the CP
 
 import numpy as np
 
-from nearfit.model.request import Ask
+from nearfit.model.request import ContainerRequest
 from nearfit.model.units import GIB, WHOLE_PERCENT
 from nearfit.scheduler.framework.plugin import Cycle, Scorer
 from nearfit.scheduler.framework.table import Mask, Numbers
@@ -24,7 +24,7 @@ class LeastFragmentation(Scorer):
         lost = _lost(cycle, table.free, table.usable) * table.shared
         before = lost.sum(axis=0) / table.unit
         rise, taken = np.zeros_like(before), np.zeros_like(before)
-        for ask in cycle.demand.slices if cycle.demand else ():
+        for ask in cycle.request.slices if cycle.request else ():
             rises = cycle.state[self.name, ask] = _rises(cycle, ask, lost)
             rises = np.where(cycle.room[ask], rises, _NO_ROOM)
             rise += (rises.min(axis=0) if ask.gpus == 1 else _least(rises, ask.gpus)) / table.unit
@@ -33,7 +33,7 @@ class LeastFragmentation(Scorer):
         unfed = _unfed(cycle, useful - taken - rise, table.cpu - pod.cpu, table.memory - pod.memory)
         return _unfed(cycle, useful, table.cpu, table.memory) - unfed - rise - _FOR_BEST_FIT * table.gpus_free
 
-    def gpu_costs(self, cycle: Cycle, ask: Ask, column: int) -> Numbers:
+    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
         return cycle.state[self.name, ask][:, column] + _FOR_BEST_FIT * cycle.table.free[:, column]
 
 
@@ -41,7 +41,7 @@ def _lost(cycle: Cycle, free: Numbers, usable: Numbers) -> Numbers:
     return cycle.mix.leftover.take(usable, mode="clip") + (free - usable).astype(np.float32)
 
 
-def _rises(cycle: Cycle, ask: Ask, lost: Numbers) -> Numbers:
+def _rises(cycle: Cycle, ask: ContainerRequest, lost: Numbers) -> Numbers:
     """In GiB, for each GPU if it took the slice."""
     table = cycle.table
     free = table.free - ask.gpu_memory // GIB

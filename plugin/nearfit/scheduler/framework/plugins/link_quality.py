@@ -5,8 +5,8 @@ from itertools import combinations
 import numpy as np
 
 from nearfit.model.errors import quote
-from nearfit.model.request import Ask
-from nearfit.model.state import PodGrant
+from nearfit.model.request import ContainerRequest
+from nearfit.model.state import Allocation
 from nearfit.placement.links import best_set, pair_score, set_score
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.plugin import Cycle, Filter, Scorer
@@ -16,8 +16,8 @@ from nearfit.scheduler.framework.table import Mask, Numbers
 _ONE_NVLINK = pair_score(None, 1)
 
 
-def _asks(cycle: Cycle) -> list[Ask]:
-    return [ask for ask in cycle.demand.slices if ask.gpus > 1] if cycle.demand else []
+def _asks(cycle: Cycle) -> list[ContainerRequest]:
+    return [ask for ask in cycle.request.slices if ask.gpus > 1] if cycle.request else []
 
 
 class LinkQuality(Filter, Scorer):
@@ -30,9 +30,9 @@ class LinkQuality(Filter, Scorer):
     def is_exact(self, cycle: Cycle) -> bool:
         return False
 
-    def check(self, cycle: Cycle, view: View, grant: PodGrant | None) -> Status:
-        links = view.books.machine.links
-        for held in grant.slices if grant else ():
+    def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
+        links = view.state.machine.links
+        for held in allocation.slices if allocation else ():
             if any(links.get(a, {}).get(b, 0) < _ONE_NVLINK for a, b in combinations(held.gpus, 2)):
                 return unschedulable(
                     f"the best {len(held.gpus)} GPUs for {quote(held.container)} are not all joined by NVLink"
@@ -53,7 +53,7 @@ class LinkQuality(Filter, Scorer):
                 kinds = np.unique(kinds * 256 + byte, return_inverse=True)[1]
             best = []
             for at in np.unique(kinds, return_index=True)[1]:
-                machine = table.view(columns[at]).books.machine
+                machine = table.view(columns[at]).state.machine
                 free = [machine.gpus[row].uuid for row in np.flatnonzero(room[:, at])]
                 best.append(set_score(machine.links, best_set(machine.links, free, ask.gpus)))
             scores[columns] += np.array(best)[kinds]

@@ -8,7 +8,7 @@ from nearfit.scheduler.framework.table import Mask
 
 class NodeBooks(Filter):
     def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if cycle.demand else SKIP
+        return SUCCESS if cycle.request else SKIP
 
     def filter(self, cycle: Cycle) -> Mask:
         return cycle.table.has_books

@@ -15,33 +15,33 @@ class NumaFit(Filter):
     is_cheap_to_explain = False
 
     def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if cycle.demand and cycle.demand.host_memory else SKIP
+        return SUCCESS if cycle.request and cycle.request.host_memory else SKIP
 
     def is_exact(self, cycle: Cycle) -> bool:
         """Memory is divided over several GPUs' nodes by a rule that only `place` has."""
-        return cycle.demand is not None and cycle.demand.most_gpus <= 1 and not cycle.pod.whole_gpus
+        return cycle.request is not None and cycle.request.most_gpus <= 1 and not cycle.pod.whole_gpus
 
     def filter(self, cycle: Cycle) -> Mask:
-        demand, table = cycle.demand, cycle.table
-        assert demand
-        need = demand.host_memory // GIB
+        request, table = cycle.request, cycle.table
+        assert request
+        need = request.host_memory // GIB
         if not self.is_exact(cycle):
             return table.host_all >= need
-        if not demand.slices:
+        if not request.slices:
             return (
-                table.host_best if demand.wishes.numa_policy is NumaPolicy.REQUIRED else table.host_total
+                table.host_best if request.options.numa_policy is NumaPolicy.REQUIRED else table.host_total
             ) >= need
-        [ask] = demand.slices
+        [ask] = request.slices
         cycle.state[self.name] = room = cycle.room[ask]
         local = room & (table.near >= need)
         has_local: Mask = local.any(axis=0)  # type: ignore[assignment]
         # A node takes remote memory only if no GPU has it near.
         cycle.room[ask] = local | (room & ~has_local)
-        return has_local if demand.wishes.numa_policy is NumaPolicy.REQUIRED else table.host_total >= need
+        return has_local if request.options.numa_policy is NumaPolicy.REQUIRED else table.host_total >= need
 
     def holds(self, cycle: Cycle, *, empty: bool) -> Numbers | None:
-        assert cycle.demand
-        return None if empty else cycle.table.host_all // (cycle.demand.host_memory // GIB)
+        assert cycle.request
+        return None if empty else cycle.table.host_all // (cycle.request.host_memory // GIB)
 
     def explain(self, cycle: Cycle, view: View) -> Status:
         return why_not(cycle, view)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from nearfit.model.request import Ask
+from nearfit.model.request import ContainerRequest
 from nearfit.scheduler.framework.plugin import Cycle, Scorer
 from nearfit.scheduler.framework.table import Mask, Numbers
 
 
 def _booked(cycle: Cycle) -> Numbers:
     table = cycle.table
-    if cycle.demand and cycle.demand.slices:
+    if cycle.request and cycle.request.slices:
         return 1 - table.gpus_free / np.maximum(table.gpus, 1)
     return 1 - table.cpu / np.maximum(table.cpu_total, 1)
 
@@ -18,7 +18,7 @@ class Pack(Scorer):
     def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
         return _booked(cycle)
 
-    def gpu_costs(self, cycle: Cycle, ask: Ask, column: int) -> Numbers:
+    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
         return cycle.table.free[:, column]
 
 
@@ -26,5 +26,5 @@ class Spread(Scorer):
     def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
         return -_booked(cycle)
 
-    def gpu_costs(self, cycle: Cycle, ask: Ask, column: int) -> Numbers:
+    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
         return -cycle.table.usable[:, column]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nearfit.model import names
-from nearfit.model.state import PodGrant
+from nearfit.model.state import Allocation
 from nearfit.model.units import in_gib
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.plugin import Cycle, Filter
@@ -29,7 +29,7 @@ class Resources(Filter):
         bounds = [free // need for free, need in pairs if need]
         return np.minimum.reduce(bounds) if bounds else None
 
-    def check(self, cycle: Cycle, view: View, grant: PodGrant | None) -> Status:
+    def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
         """Further resources, such as hugepages, are in no array."""
         return unschedulable(why) if cycle.pod.others and (why := lack(cycle.pod, view)) else SUCCESS
 
