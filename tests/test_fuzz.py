@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nearfit.config.settings import OPTIONS
+from nearfit.config.node import OPTIONS
 from nearfit.formats import checkpoint
 from nearfit.formats.status import report
 from nearfit.host.cgroup_names import owner_of

@@ -22,7 +22,7 @@ from hack.bench.common import (
     with_api,
 )
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.host.files import write_atomically
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus

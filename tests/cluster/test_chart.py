@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from nearfit import __version__
+from nearfit.config.node import OPTIONS, load_settings
 from nearfit.config.scheduler import OPTIONS as SCHEDULER
-from nearfit.config.settings import OPTIONS, load_settings
 from nearfit.model.request import ContainerRequest, InvalidRequest
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, nearfit

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nearfit.config import ray, scheduler
-from nearfit.config.settings import OPTIONS, load_settings
+from nearfit.config.node import OPTIONS, load_settings
 from nearfit.model.errors import NearfitError
 from tests.support.node import GIB
 

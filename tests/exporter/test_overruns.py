@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.exporter.bookings import ContainerRef
 from nearfit.exporter.snapshot import GpuSnapshot, Row
 from nearfit.kube.client import ApiServer

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
 from nearfit.model.state import NodeState

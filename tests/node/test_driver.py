@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.host.gpus import Device, DeviceInventory, GpuSource
 from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus

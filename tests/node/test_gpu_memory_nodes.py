@@ -6,7 +6,7 @@ import threading
 import msgspec
 import pytest
 
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.host.gpus import DeviceInventory
 from nearfit.node.enforcers import qrm_memory
 from nearfit.node.frontends.qrm import replies

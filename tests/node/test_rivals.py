@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.kubelet.device_checkpoint import device_checkpoint_file
 from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
 from nearfit.simulation.kubelet import Connection, Pod

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.formats import checkpoint
 from nearfit.model.errors import NearfitError
 from nearfit.model.state import NodeState

@@ -9,7 +9,7 @@ from nearfit._proto.pluginregistration import api_pb2 as watcher
 from nearfit._proto.pluginregistration import api_pb2_grpc as watcher_rpc
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit._proto.qrm import api_pb2_grpc as rpc
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.node.frontends.qrm.requests import Reader
 from nearfit.placement.qrm.policy import allocate
 from tests.support.node import GIB

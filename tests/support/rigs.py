@@ -5,7 +5,7 @@ import uuid as uuids
 from types import SimpleNamespace
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.config.settings import load_settings
+from nearfit.config.node import load_settings
 from nearfit.host.gpus import Device, DeviceInventory, GpuSource, Reading
 from nearfit.host.inventory import Inventory
 from nearfit.node.enforcers.driver_cap import Limits

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from nearfit import __version__
 from nearfit.cli import service
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.config.values import Reserve
 from nearfit.exporter.collector import Collector
 from nearfit.exporter.pod_resources import PodResources
@@ -25,7 +25,7 @@ _WAIT_FOR_KUBELET = 1.0
 
 
 def watch_alone(
-    settings: Settings, source: GpuSource, usage: Usage, api: NodePods | None, *, read_only: bool = True
+    settings: NodeSettings, source: GpuSource, usage: Usage, api: NodePods | None, *, read_only: bool = True
 ) -> Collector:
     # A config file that is shared with the node may name a reserve, and nothing is sold here.
     inventory = Inventory(replace(settings, reserved_memory=Reserve()), source, read_only=read_only)
@@ -38,7 +38,7 @@ def watch_alone(
     return collector
 
 
-def run_exporter(settings: Settings, sampling: service.Sampling) -> NoReturn:
+def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     source, usage, meters = sampling
     api = service.find_api(settings, meters) if settings.pod_labels else None
     if api:

@@ -11,7 +11,8 @@ import click
 from nearfit import __version__
 from nearfit.config import ray
 from nearfit.config import scheduler as scheduling
-from nearfit.config.settings import OPTIONS, SWITCH, Settings, load, load_settings
+from nearfit.config.node import OPTIONS, NodeSettings, load_settings
+from nearfit.config.options import SWITCH, load
 from nearfit.model.errors import NearfitError
 from nearfit.model.policies import DEFAULT_POLICY, POLICIES
 
@@ -39,7 +40,7 @@ def _given(flags: dict[str, str | None]) -> dict[str, str]:
     return {name.replace("_", "-"): text for name, text in flags.items() if text is not None}
 
 
-def _settings(flags: dict[str, str | None], **defaults: str) -> Settings:
+def _settings(flags: dict[str, str | None], **defaults: str) -> NodeSettings:
     return load_settings(_given(flags), os.environ, flags.get("config"), defaults)
 
 

@@ -15,7 +15,7 @@ import msgspec
 from nearfit import __version__
 from nearfit.cli import service
 from nearfit.config.knobs import read_knobs
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.config.values import Address
 from nearfit.exporter.collector import Collector
 from nearfit.exporter.memory_use import memory_use
@@ -49,7 +49,7 @@ _LONGEST_STOP = 3
 _RETRY_SECONDS = 5
 
 
-def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
+def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     source, usage, meters = sampling
     api = _api(settings, meters)
     inventory = Inventory(settings, source)
@@ -125,7 +125,7 @@ def run_node(settings: Settings, sampling: service.Sampling) -> NoReturn:
 
 
 def _wait_for_gpus(
-    settings: Settings, source: GpuSource, state: NodeState
+    settings: NodeSettings, source: GpuSource, state: NodeState
 ) -> Callable[[], Awaitable[None]] | None:
     """Returns the rest of the wait, if it was cut short.
 
@@ -154,7 +154,7 @@ def _serve_status(file: Path, routes: Routes) -> OSError | None:
     return None
 
 
-def _api(settings: Settings, meters: Metrics) -> NodePods | None:
+def _api(settings: NodeSettings, meters: Metrics) -> NodePods | None:
     api = service.find_api(settings, meters)
     evicting = {
         "--evict-overruns": settings.evict_overruns,
@@ -169,7 +169,7 @@ def _api(settings: Settings, meters: Metrics) -> NodePods | None:
 
 
 def _open_store(
-    settings: Settings, meters: Metrics, routes: dict[str, Callable[[], Page]]
+    settings: NodeSettings, meters: Metrics, routes: dict[str, Callable[[], Page]]
 ) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:

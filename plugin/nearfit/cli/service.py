@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.exporter.usage import Usage
 from nearfit.host.gpus import GpuSource
 from nearfit.host.nvml.source import NvmlGpus
@@ -33,7 +33,7 @@ class Sampling(NamedTuple):
 
 
 @contextlib.contextmanager
-def running(settings: Settings) -> Iterator[Sampling]:
+def running(settings: NodeSettings) -> Iterator[Sampling]:
     """Sampling starts first, so that the probe loads NVML in its own process while this one loads gRPC."""
     logs.set_up(settings.log_level, settings.log_format)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -59,7 +59,7 @@ def leave(status: int = 0) -> NoReturn:
     os._exit(status)
 
 
-def find_api(settings: Settings, meters: Metrics) -> NodePods | None:
+def find_api(settings: NodeSettings, meters: Metrics) -> NodePods | None:
     api = None
     if settings.api_server == "auto":
         api = NodePods.find(os.environ, meters, settings.log_root, settings.pod_labels)
@@ -68,7 +68,7 @@ def find_api(settings: Settings, meters: Metrics) -> NodePods | None:
     return api
 
 
-def sample_gpus(settings: Settings) -> Sampling:
+def sample_gpus(settings: NodeSettings) -> Sampling:
     interval, meters = settings.sample_interval, Metrics()
     source = GpuSource(interval)
     if settings.gpu_backend == "nvml":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from nearfit.config.settings import Settings
+from nearfit.config.host import HostSettings
 from nearfit.formats.checkpoint import Damaged
 from nearfit.formats.status import Report, report
 from nearfit.host.pod_logs import read_names
@@ -33,7 +33,7 @@ def fetch_report(state_dir: Path, log_root: Path) -> Report:
     return report(state, read_names(log_root), [warning, *state.overbookings()], None)
 
 
-def show_status(settings: Settings, *, as_json: bool) -> None:
+def show_status(settings: HostSettings, *, as_json: bool) -> None:
     found = fetch_report(settings.state_dir, settings.log_root)
     if as_json:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")

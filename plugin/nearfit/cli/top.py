@@ -14,7 +14,7 @@ from rich.live import Live
 from nearfit.cli import service
 from nearfit.cli.status_printer import plain
 from nearfit.cli.top_printer import top_lines
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.exporter.routes import Top, top
 from nearfit.model.errors import NearfitError
 from nearfit.runtime.http import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
@@ -38,7 +38,7 @@ def fetch_top(state_dir: Path) -> Top | None:
     return None
 
 
-def _sample_here(settings: Settings) -> Callable[[], Top]:
+def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
     from nearfit.cli.exporter import watch_alone
 
     logging.disable()
@@ -57,7 +57,7 @@ def _sample_here(settings: Settings) -> Callable[[], Top]:
     )
 
 
-def show_top(settings: Settings, *, once: bool, gpu: int | None) -> None:
+def show_top(settings: NodeSettings, *, once: bool, gpu: int | None) -> None:
     first = fetch_top(settings.state_dir)
     ask: Callable[[], Top | None] = (
         (lambda: fetch_top(settings.state_dir)) if first else _sample_here(settings)

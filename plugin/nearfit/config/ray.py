@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from nearfit.config import values
-from nearfit.config.settings import OPTIONS as NODE_OPTIONS
-from nearfit.config.settings import SWITCH, Option, options_of
+from nearfit.config.node import OPTIONS as NODE_OPTIONS
+from nearfit.config.options import SWITCH, Option, options_of
 from nearfit.config.values import Address
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
-from nearfit.config.settings import OPTIONS as NODE_OPTIONS
-from nearfit.config.settings import Option, options_of
+from nearfit.config.node import OPTIONS as NODE_OPTIONS
+from nearfit.config.options import Option, options_of
 from nearfit.config.values import Address
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.policies import POLICIES

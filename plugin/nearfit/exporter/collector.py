@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Set
 from typing import Protocol
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.exporter.accounts import UsageCounters
 from nearfit.exporter.bookings import Booking, Bookings, ContainerRef
 from nearfit.exporter.pages import NumaStats
@@ -54,7 +54,7 @@ def _is_watched(row: Row, booking: Booking, use: GpuUse | None) -> bool:
 
 class Collector:
     def __init__(
-        self, settings: Settings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
+        self, settings: NodeSettings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
     ) -> None:
         self._settings, self._source, self._usage, self._view, self._api = settings, source, usage, view, api
         self._names = ContainerNameCache(settings.log_root)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from nearfit.config.settings import Settings
+from nearfit.config.exporter import ExporterSettings
 from nearfit.exporter import dcgm, metrics, own
 from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
@@ -43,7 +43,7 @@ def top_route(frame: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Pa
 
 
 def metrics_route(
-    settings: Settings,
+    settings: ExporterSettings,
     frame: Callable[[], Snapshot],
     meters: Metrics,
     evictions: Callable[[], int | None] = lambda: None,

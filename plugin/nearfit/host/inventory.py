@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
-from nearfit.config.settings import Settings
+from nearfit.config.host import GpuSettings
 from nearfit.host.checkup import HealthChecker
 from nearfit.host.gpus import FAILED, Device, DeviceInventory, GpuSource
 from nearfit.host.holds import Holds
@@ -26,7 +26,7 @@ _SILENT_SECONDS = 30
 class Inventory:
     def __init__(
         self,
-        settings: Settings,
+        settings: GpuSettings,
         source: GpuSource,
         clock: Callable[[], float] = time.monotonic,
         *,

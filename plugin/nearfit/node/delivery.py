@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nearfit.config.settings import Settings
+from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import OLDEST_WITH_CDI, Runtime, RuntimeClient, handler_of
 from nearfit.host.root import OUT_OF_SIGHT, HostRoot
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 class Survey:
     """One look at the runtime and the specs."""
 
-    settings: Settings
+    settings: DeliverySettings
     gpus: Sequence[Gpu]
     runtime: Runtime | str
     """Or why it could not be asked."""
@@ -197,7 +197,7 @@ def _described(runtime: Runtime | str) -> Runtime | None:
 
 
 class Delivery:
-    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+    def __init__(self, settings: DeliverySettings, clock: Callable[[], float]) -> None:
         self._settings = settings
         self._client = RuntimeClient(settings, clock)
         self._handlers: dict[PodUid, str | None] = {}

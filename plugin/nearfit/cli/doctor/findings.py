@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.host.container_runtime import Runtime
 from nearfit.host.gpus import DeviceInventory
 from nearfit.model.machine import Machine
@@ -50,7 +50,7 @@ def from_text(result: Result, text: str) -> Finding:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    settings: Settings
+    settings: NodeSettings
     census: DeviceInventory
     machine: Machine
     delivery: Delivery

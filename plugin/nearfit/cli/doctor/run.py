@@ -10,7 +10,7 @@ import msgspec
 from nearfit.cli import service
 from nearfit.cli.doctor import delivery_checks, gpu_checks, kubelet_checks, runtime_checks
 from nearfit.cli.doctor.findings import Finding, Node, Result, from_text
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.host.gpus import DeviceInventory
 from nearfit.host.inventory import Inventory
 from nearfit.model.errors import NearfitError
@@ -42,7 +42,7 @@ _PATIENCE = 10
 _STYLES = {Result.OK: "green", Result.SKIPPED: "dim", Result.WARNING: "yellow", Result.FAULT: "bold red"}
 
 
-def run_doctor(settings: Settings, *, exporter_only: bool, as_json: bool) -> None:
+def run_doctor(settings: NodeSettings, *, exporter_only: bool, as_json: bool) -> None:
     census, machine, wrong = _look_at_gpus(settings)
     delivery = Delivery(settings, time.monotonic)
     if not exporter_only:
@@ -66,7 +66,7 @@ def run_doctor(settings: Settings, *, exporter_only: bool, as_json: bool) -> Non
     sys.exit(1 if faults else 0)
 
 
-def _for_node(settings: Settings) -> list[str]:
+def _for_node(settings: NodeSettings) -> list[str]:
     needless = [
         *(() if settings.serves_devices else _FOR_DEVICES),
         *(() if "qrm" in settings.apis else ["qrm"]),
@@ -74,7 +74,7 @@ def _for_node(settings: Settings) -> list[str]:
     return [name for name in _CHECKS if name not in needless]
 
 
-def _look_at_gpus(settings: Settings) -> tuple[DeviceInventory, Machine, str]:
+def _look_at_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str]:
     """Last comes what would stop `nearfit node` from starting with these settings."""
     source = None
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.kube.actions import Event
 from nearfit.kube.events import EventRecorder
 from nearfit.kube.pods import NodePods
@@ -15,7 +15,7 @@ from nearfit.node.controllers.state_events import StateEvents
 
 
 class ClusterReporter:
-    def __init__(self, settings: Settings, api: NodePods | None, state: Callable[[], NodeState]) -> None:
+    def __init__(self, settings: NodeSettings, api: NodePods | None, state: Callable[[], NodeState]) -> None:
         timeout = settings.placement_timeout
         self._api = api
         self.leaving = Leaving()

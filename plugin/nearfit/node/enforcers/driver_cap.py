@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from nearfit.config.settings import Settings
+from nearfit.config.limits import LimitSettings
 from nearfit.host.cdi import Edits
 from nearfit.host.cgroup_names import container_of
 from nearfit.host.cgroups import PodCgroup
@@ -23,7 +23,7 @@ _DRIVERS_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 class Mps:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LimitSettings) -> None:
         self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
 
     def edits(self, held: DeviceShare) -> list[Edits]:
@@ -48,7 +48,7 @@ class Mps:
 class Limits:
     """The keeper's thread updates it, and any thread may ask what is in force."""
 
-    def __init__(self, settings: Settings, source: GpuSource) -> None:
+    def __init__(self, settings: LimitSettings, source: GpuSource) -> None:
         self._settings = settings
         self._source = source
         self._inputs: tuple[object, ...] = ()

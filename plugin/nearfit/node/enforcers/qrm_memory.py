@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from nearfit.config.knobs import is_safe
-from nearfit.config.settings import Settings
+from nearfit.config.qrm import QrmSettings
 from nearfit.host.cgroup_names import container_of
 from nearfit.host.cgroups import Cgroups, PodCgroup
 from nearfit.host.files import list_names
@@ -36,7 +36,7 @@ _MIGRATE_ON_CHANGE = Knob("1", "cpuset", {"v1": "cpuset.memory_migrate"})
 class Enforcer:
     """On threads of its own: the kernel can take minutes over either."""
 
-    def __init__(self, settings: Settings, state: Callable[[], NodeState], meters: Metrics) -> None:
+    def __init__(self, settings: QrmSettings, state: Callable[[], NodeState], meters: Metrics) -> None:
         self.conditions = Conditions()
         self._settings, self._state, self._meters = settings, state, meters
         self._cgroups, self._names = Cgroups(settings.cgroup_root), ContainerNameCache(settings.log_root)

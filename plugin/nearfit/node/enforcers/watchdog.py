@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from nearfit.config.settings import Settings
+from nearfit.config.limits import LimitSettings
 from nearfit.exporter.snapshot import Snapshot
 from nearfit.kube import actions
 from nearfit.kube.client import Forbidden
@@ -22,7 +22,7 @@ class Overruns:
     """On a thread of its own, since the API server can be slow."""
 
     def __init__(
-        self, settings: Settings, frame: Callable[[], Snapshot], api: NodePods | None, fresh_for: float
+        self, settings: LimitSettings, frame: Callable[[], Snapshot], api: NodePods | None, fresh_for: float
     ):
         self._settings, self._frame, self._api, self._fresh_for = settings, frame, api, fresh_for
         self._next_try: dict[PodUid, float] = {}

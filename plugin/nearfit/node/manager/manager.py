@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from nearfit.config.knobs import KnobRule
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.host import procfs
 from nearfit.host.cgroups import Cgroups
 from nearfit.host.files import require_writable
@@ -63,7 +63,7 @@ class Listener(Protocol):
 class ResourceManager:
     def __init__(
         self,
-        settings: Settings,
+        settings: NodeSettings,
         store: StateStore,
         inventory: Inventory,
         api: NodePods | None,

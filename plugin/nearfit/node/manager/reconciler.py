@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.kubelet.sockets import remove_dead_sockets, watch_sockets
 from nearfit.model import names
 from nearfit.node.frontends.deviceplugin.device_lists import DeviceList
@@ -31,7 +31,7 @@ class Front(Protocol):
 class Plugin:
     def __init__(
         self,
-        settings: Settings,
+        settings: NodeSettings,
         manager: ResourceManager,
         meters: Metrics,
         first_reading: Callable[[], Awaitable[None]] | None = None,

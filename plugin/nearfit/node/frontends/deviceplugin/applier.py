@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from nearfit.config.settings import Settings
+from nearfit.config.host import HostSettings
 from nearfit.host.cgroups import PodCgroup
 from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.model import names
@@ -21,7 +21,7 @@ _PINS_AT_A_TIME = 28
 
 class AllocationApplier:
     def __init__(
-        self, settings: Settings, specs: SliceSpecs, managers: KubeletManagerState, conditions: Conditions
+        self, settings: HostSettings, specs: SliceSpecs, managers: KubeletManagerState, conditions: Conditions
     ) -> None:
         self._turns: list[PodUid] = []
         self._specs = specs

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
-from nearfit.config.settings import Settings
+from nearfit.config.host import HostSettings
 from nearfit.host.files import list_names
 from nearfit.host.procfs import process_name
 from nearfit.kube.pods import NodePods
@@ -36,7 +36,7 @@ class Conflict:
 
 class ConflictDetector:
     def __init__(
-        self, settings: Settings, clock: Callable[[], float] = time.monotonic, api: NodePods | None = None
+        self, settings: HostSettings, clock: Callable[[], float] = time.monotonic, api: NodePods | None = None
     ) -> None:
         self._dra_driver = DraDriver(settings, api)
         self._directory = settings.plugins_dir

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from nearfit.config.settings import Settings
+from nearfit.config.host import HostSettings
 from nearfit.host.cgroups import Cgroups
 from nearfit.host.files import ParsedFile, list_names
 from nearfit.kube.pods import NodePods
@@ -42,7 +42,7 @@ def _pods_with_claims(content: bytes) -> set[PodUid]:
 
 
 class DraDriver:
-    def __init__(self, settings: Settings, api: NodePods | None) -> None:
+    def __init__(self, settings: HostSettings, api: NodePods | None) -> None:
         self._registry = settings.kubelet_dir / "plugins_registry"
         self._claims = ParsedFile(settings.kubelet_dir / "dra_manager_state", _pods_with_claims)
         self._cgroups = Cgroups(settings.cgroup_root)

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.host import cdi
 from nearfit.host.files import Listing
 from nearfit.kubelet.device_checkpoint import PodDevices
@@ -38,7 +38,7 @@ def _pod_of_file(name: str) -> PodUid | None:
 
 
 class SliceSpecs:
-    def __init__(self, settings: Settings, delivery: Delivery) -> None:
+    def __init__(self, settings: NodeSettings, delivery: Delivery) -> None:
         self._dir = settings.cdi_dir
         self._delivery = delivery
         self._files = Listing(self._dir)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.config.settings import Settings
+from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi
 from nearfit.host.cgroups import PodCgroup
 from nearfit.host.files import Listing
@@ -43,7 +43,7 @@ class OutOfUse(NearfitError):
 class Gates:
     """Decides who holds each whole GPU, and opens their gates. It runs on the thread that places pods."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DeliverySettings) -> None:
         self._dir = settings.cdi_dir
         self._files = Listing(self._dir)
 

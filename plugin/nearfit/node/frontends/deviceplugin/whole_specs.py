@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nearfit.config.settings import Settings
+from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import Runtime
 from nearfit.model.machine import Gpu, Machine, Pool
@@ -36,7 +36,7 @@ class Defined(NamedTuple):
 
 
 class WholeSpecs:
-    def __init__(self, settings: Settings, delivery: Delivery) -> None:
+    def __init__(self, settings: DeliverySettings, delivery: Delivery) -> None:
         self._settings, self._delivery = settings, delivery
         self._shared = settings.cdi_dir / _NVIDIAS_FILE
         self._own = settings.cdi_dir / f"{cdi.OUR_PREFIX}whole-gpus.json"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 
 from nearfit.config.knobs import KnobRule
-from nearfit.config.settings import Settings
+from nearfit.config.node import NodeSettings
 from nearfit.kube.pods import NodePods
 from nearfit.kubelet.sockets import check_length, listener, watch_sockets
 from nearfit.model.errors import NearfitError
@@ -27,7 +27,7 @@ _WAIT_FOR_WATCHER = 2.0
 _SETTLED_PAUSE, _UNSETTLED_PAUSE = 5.0, 0.25
 
 
-def katalyst_serves(settings: Settings) -> bool:
+def katalyst_serves(settings: NodeSettings) -> bool:
     """It listens where a caller watches, which is beside the directory of that caller's kubelet.sock."""
     directories = {settings.qrm_dir, *(settings.qrm_dir.parent / name for name in _WATCHED)}
     return any(listener(directory / _KATALYSTS_SOCKET) is not None for directory in directories)
@@ -36,7 +36,7 @@ def katalyst_serves(settings: Settings) -> bool:
 class QrmFrontend:
     def __init__(
         self,
-        settings: Settings,
+        settings: NodeSettings,
         knobs: Mapping[str, KnobRule],
         manager: ResourceManager,
         meters: Metrics,

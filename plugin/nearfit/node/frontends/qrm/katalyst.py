@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from nearfit.config.settings import Settings
+from nearfit.config.qrm import QrmSettings
 from nearfit.host.files import read_bounded
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entries, Entry, Level, Role
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _OR_DO_WITHOUT = "or set --katalyst-state=none and drain the node"
 
 
-def take_over(state: NodeState, settings: Settings) -> NodeState:
+def take_over(state: NodeState, settings: QrmSettings) -> NodeState:
     """Each version of the file is imported once, so a pod that has ended since does not come back."""
     path = settings.katalyst_state
     if path is None or (content := _read(path)) is None:

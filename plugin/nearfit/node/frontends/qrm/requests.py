@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit.config.knobs import KnobRule
-from nearfit.config.settings import Settings
+from nearfit.config.qrm import QrmSettings
 from nearfit.kubelet.calls import BadRequest
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entry, Level, Role
@@ -40,7 +40,7 @@ class Read(NamedTuple):
 
 
 class Reader:
-    def __init__(self, settings: Settings, knobs: Mapping[str, KnobRule]) -> None:
+    def __init__(self, settings: QrmSettings, knobs: Mapping[str, KnobRule]) -> None:
         self._settings, self._knobs = settings, knobs
 
     def read(self, message: Message) -> Read:

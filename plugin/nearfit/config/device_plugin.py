@@ -1,0 +1,48 @@
+"""The settings of the device-plugin front end."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from nearfit.config import values
+from nearfit.config.host import GpuSettings
+from nearfit.config.options import Option, directory, one_of
+
+
+@dataclass(frozen=True)
+class DeliverySettings(GpuSettings):
+    """How GPUs reach containers."""
+
+    device_list_strategy: Annotated[
+        frozenset[str],
+        Option(
+            "envvar",
+            "LIST",
+            values.choices("envvar", "cdi-cri"),
+            "How whole GPUs reach the runtime: envvar, cdi-cri or both.",
+        ),
+    ]
+    cdi_dir: Annotated[Path, directory("/var/run/cdi", "Where the container runtime reads CDI specs.")]
+    toolkit_cdi: Annotated[
+        str,
+        one_of("optional", "required", help="With required, NVIDIA's runtime alone delivers no GPU."),
+    ]
+    toolkit_cdi_dirs: Annotated[
+        tuple[Path, ...],
+        Option("/etc/cdi", "DIRS", values.paths, "Where else the NVIDIA toolkit's CDI spec may be."),
+    ]
+    runtime_socket: Annotated[
+        Path | None,
+        Option(
+            "none", "FILE", values.optional_path, "The runtime's CRI socket, if it is not in a usual place."
+        ),
+    ]
+    driver_dir: Annotated[
+        Path | None,
+        Option(
+            "/home/kubernetes/bin/nvidia",
+            "DIR",
+            values.optional_path,
+            "The driver's files on a host with no toolkit, as on GKE, to mount on /usr/local/nvidia.",
+        ),
+    ]

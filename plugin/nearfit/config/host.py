@@ -1,0 +1,98 @@
+"""Where the host's files are, and how its GPUs are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from nearfit.config import values
+from nearfit.config.options import Option, directory, one_of
+from nearfit.config.values import GpuSelection, Reserve
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    """The host's directories."""
+
+    kubelet_dir: Annotated[Path, directory("/var/lib/kubelet", "The kubelet's root directory.")]
+    device_plugin_dir: Annotated[
+        Path | None,
+        Option(
+            "none", "DIR", values.optional_path, "The kubelet's plugin sockets, if not in its root directory."
+        ),
+    ]
+    state_dir: Annotated[
+        Path, directory("/var/lib/nearfit", "For the checkpoint, the GPUs' holds and the status socket.")
+    ]
+    sys_root: Annotated[Path, directory("/sys", "The host's sysfs.")]
+    proc_root: Annotated[Path, directory("/proc", "The host's procfs.")]
+    cgroup_root: Annotated[Path, directory("/sys/fs/cgroup", "The host's cgroups, writable.")]
+    log_root: Annotated[Path, directory("/var/log", "The host's logs, whose links name containers.")]
+
+    @property
+    def host_root(self) -> Path:
+        """The host's files, as a privileged process in the host's PID namespace sees them."""
+        return self.proc_root / "1/root"
+
+    @property
+    def plugins_dir(self) -> Path:
+        return self.device_plugin_dir or self.kubelet_dir / "device-plugins"
+
+
+@dataclass(frozen=True)
+class GpuSettings(HostSettings):
+    """The inventory of GPUs and NUMA nodes, and the GPUs' health."""
+
+    whole_gpus: Annotated[
+        GpuSelection,
+        Option(
+            "none",
+            "LIST",
+            values.gpu_selection,
+            "GPUs to offer as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
+        ),
+    ]
+    gpu_backend: Annotated[str, one_of("nvml", "simulated", "none", help="Where GPUs come from.")]
+    simulated_gpus: Annotated[
+        tuple[int, ...],
+        Option("80Gi,80Gi,80Gi,80Gi", "SIZES", values.sizes, "The GPUs of --gpu-backend=simulated."),
+    ]
+    unified_gpu_memory: Annotated[
+        int,
+        Option(
+            "0",
+            "SIZE",
+            values.quantity,
+            "Host memory to slice for each GPU that has none of its own. At 0, such a GPU is offered whole.",
+        ),
+    ]
+    reserved_memory: Annotated[
+        Reserve,
+        Option("1Gi", "SIZES", values.reserve, "Kept back on each NUMA node: 2Gi, or 0=4Gi,1=2Gi."),
+    ]
+    ignored_xids: Annotated[
+        frozenset[int],
+        Option(
+            "catalog,109",
+            "LIST",
+            values.xids,
+            "Xids that leave a GPU healthy: none, all, or a list, in which catalog is the harmless ones.",
+        ),
+    ]
+    quiet_period: Annotated[
+        float,
+        Option(
+            "1m",
+            "TIME",
+            values.duration(0.1, 86400),
+            "How long a GPU must be free of errors to be healthy again.",
+        ),
+    ]
+    sample_interval: Annotated[
+        float, Option("1s", "TIME", values.duration(0.01, 3600), "How often each GPU is read.")
+    ]
+    driver_roots: Annotated[
+        tuple[Path, ...],
+        Option(
+            "", "DIRS", values.paths, "Root directories in which to look for NVML if the loader has none."
+        ),
+    ]
