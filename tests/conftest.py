@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from nearfit.runtime.tasks import TaskRunner
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import standin as standins  # noqa: E402
@@ -37,6 +39,14 @@ def short_dir():
     """pytest's own directories are too long to hold a socket."""
     with tempfile.TemporaryDirectory(prefix="nf", dir="/tmp") as directory:
         yield Path(directory)
+
+
+@pytest.fixture
+def tasks():
+    """Every thread that a test starts through it must have ended when the test has."""
+    tasks = TaskRunner()
+    yield tasks
+    assert tasks.stop(30) == []
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from nearfit.config.node import OPTIONS
 from nearfit.formats import checkpoint
 from nearfit.formats.status import report
 from nearfit.host.cgroup_names import owner_of
+from nearfit.model.allocation import SLICES
 from nearfit.model.errors import NearfitError
 from nearfit.model.pod_names import Names
 from nearfit.model.quantities import parse_quantity
@@ -130,11 +131,13 @@ def test_our_checkpoint_with_a_valid_checksum_over_nonsense(desk, data):
     except (checkpoint.Damaged, checkpoint.NotOurs) as error:
         assert_clear(error)
         return
-    report(state, Names({}, {}), list(state.overbookings()), None)
+    report(state, Names({}, {}), list(state.overcommitments()), None)
     desk.host.state.mkdir(exist_ok=True)
     (desk.host.state / "checkpoint.json").write_bytes(content)
     desk.start()
-    assert checkpoint.decode((desk.host.state / "checkpoint.json").read_bytes()).pods == desk.state.pods
+    assert checkpoint.decode((desk.host.state / "checkpoint.json").read_bytes()).of(SLICES) == desk.state.of(
+        SLICES
+    )
 
 
 @given(st.binary(max_size=40) | st.sampled_from([b"[" * 100_000, b'{"version":' + b"9" * 5000 + b"}"]))
@@ -168,9 +171,9 @@ def test_the_kubelets_checkpoint_never_costs_a_running_pod_its_grant(busy_desk, 
 
     desk.start()
     try:
-        desk.manager.prepare(MEMORY, frozenset(desk.new.held["main"][MEMORY][0]))
+        desk.plugin.prepare(MEMORY, frozenset(desk.new.held["main"][MEMORY][0]))
     except NearfitError as error:
         assert_clear(error)
 
-    assert desk.state.pods[desk.steady.uid] == checkpoint.decode(ours).pods[desk.steady.uid]
-    assert not list(desk.state.overbookings())
+    assert desk.state.of(SLICES)[desk.steady.uid] == checkpoint.decode(ours).of(SLICES)[desk.steady.uid]
+    assert not list(desk.state.overcommitments())

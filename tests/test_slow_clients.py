@@ -95,14 +95,14 @@ def test_a_client_that_keeps_sending_a_byte_at_a_time_is_dropped(start, connect,
     eventually(is_dropped, 30)
 
 
-def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_bounded(connect):
+def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_bounded(connect, tasks):
     release, large = threading.Event(), Page(b"x" * (8 << 20))
     routes = {
         "/large": lambda: large,
         "/readyz": probe(lambda: [str(release.wait(60))]),
         "/healthz": probe(list),
     }
-    port = serve_port(Address("127.0.0.1", 0), routes).port
+    port = serve_port(Address("127.0.0.1", 0), routes, tasks).port
     try:
         waiting = [connect(port, b"GET /readyz HTTP/1.0\r\n\r\n") for _ in range(MOST_WAITING + 1)]
         readers = [connect(port, b"GET /large HTTP/1.0\r\n\r\n") for _ in range(MOST_ANSWERS + 1)]
@@ -133,13 +133,13 @@ def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_boun
     ],
     ids=["query", "head", "unknown", "method", "tls", "long"],
 )
-def test_each_request_gets_its_status(connect, request_, status, body):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}).port
+def test_each_request_gets_its_status(connect, tasks, request_, status, body):
+    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}, tasks).port
     found = ask(connect, port, request_)
     assert found[0] == status and re.fullmatch(body, found[1])
 
 
-def test_a_large_page_is_compressed_for_a_client_that_accepts_it(connect):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}).port
+def test_a_large_page_is_compressed_for_a_client_that_accepts_it(connect, tasks):
+    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}, tasks).port
     _, body = ask(connect, port, b"GET /page HTTP/1.1\r\naccept-encoding: br, gzip")
     assert gzip.decompress(body) == b"x" * 5000

@@ -28,6 +28,7 @@ from nearfit.host.inventory import Inventory
 from nearfit.host.nvml.source import NvmlGpus
 from nearfit.model.state import NodeState
 from nearfit.placement.links import set_score
+from nearfit.runtime.tasks import TaskRunner
 from tests.support import standin
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.waiting import eventually
@@ -75,9 +76,9 @@ def allocate(rig, resource, ids):
 def links_of(rig):
     source, saved = NvmlGpus(1), dict(os.environ)
     os.environ.update(rig.standin.env)
-    source.start()
+    source.start(tasks := TaskRunner())
     source.settled.wait()
-    source.stop()
+    tasks.stop()
     os.environ.clear()
     os.environ.update(saved)
     return Inventory(load_settings(rig.flags, {}), source).machine(NodeState()).links

@@ -15,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hack.bench.common import at_most, for_the_record, in_turns, judge
+from nearfit.model.allocation import SLICES, Allocation, DeviceShare
 from nearfit.model.plan import write_plan
-from nearfit.model.state import Allocation, DeviceShare, NodeState
+from nearfit.model.state import NodeState
 from tests.support.api_server import ApiServer
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.scheduler import PLAN, Scheduler, node_object, stored_pod
@@ -44,17 +45,17 @@ def fill(api, nodes, pods_each):
     """Each pod has a slice and NUMA memory, as its node has published."""
     chance, later = random.Random(1), time.time() + 3600
     for name in (f"gpu-node-{number:05}" for number in range(nodes)):
-        on, grants = eight_gpus(chance), {}
+        on, allocations = eight_gpus(chance), {}
         for number in range(pods_each):
             gpu, size, uid = on.gpus[number % 7], chance.randint(1, 26), new_uid(chance)
             held = DeviceShare("main", (gpu.uuid,), size * GIB, 0)
-            grants[uid] = Allocation(uid, (held,), {gpu.numa: 8 * GIB})
+            allocations[uid] = Allocation(uid, (held,), {gpu.numa: 8 * GIB})
             labels = {"app": f"app-{chance.randrange(2000)}", "team": "a", "pod-template-hash": uid[:3]}
-            plan = {PLAN: write_plan(grants[uid])}
+            plan = {PLAN: write_plan(allocations[uid])}
             api.objects["pods"][uid] = stored_pod(
                 f"pod-{uid}", {MEMORY: size, HOST: 8}, uid, nodeName=name, labels=labels, annotations=plan
             )
-        api.objects["nodes"][name] = node_object(name, NodeState(on, grants), later)
+        api.objects["nodes"][name] = node_object(name, NodeState(on, {SLICES: allocations}), later)
         yield name
 
 

@@ -11,7 +11,6 @@ import pytest
 import yaml
 
 from nearfit.kube.client import ApiServer, Forbidden
-from nearfit.runtime.metrics import Metrics
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import GIB, HOST, MEMORY, samples
 from tests.support.qrm import BOUND, Caller
@@ -97,7 +96,7 @@ def assert_confined_to_its_own_labels(directory):
     }
     (directory / "its-kubeconfig").write_text(json.dumps(config))
     kubectl("create", "-f", "-", stdin='{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}}')
-    server = ApiServer(directory / "its-kubeconfig", Metrics())
+    server = ApiServer(directory / "its-kubeconfig")
 
     def patch(node, body):
         try:

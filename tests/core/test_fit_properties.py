@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nearfit.model import concurrency
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.allocation import Allocation
+from nearfit.model.state import NodeState
 from nearfit.placement.fit import place
 from nearfit.placement.links import best_set, set_score
 from tests.support.node import GIB
@@ -72,13 +73,13 @@ def test_a_pod_is_placed_exactly_when_some_placement_exists(on, arrivals):
 
         assert isinstance(allocation, Allocation) == possible
         if possible:
-            assert is_valid(state, wanted, {held.container: held.gpus for held in allocation.slices})
+            assert is_valid(state, wanted, {held.container: held.gpus for held in allocation.devices})
             assert sum(allocation.numa.values()) == wanted.host_memory
             assert all(size <= state.numa_free[node] for node, size in allocation.numa.items())
             if wanted.host_memory and wanted.options.numa_policy == "required":
                 assert set(allocation.numa) == {on.gpu[uuid].numa for uuid in allocation.loads}
             state = state.with_allocation(
-                Allocation(str(number), allocation.slices, allocation.numa, allocation.concurrency_groups)
+                Allocation(str(number), allocation.devices, allocation.numa, allocation.concurrency_groups)
             )
 
 

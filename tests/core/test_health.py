@@ -49,7 +49,7 @@ def test_a_reset_ends_an_incident_at_once():
 
 
 @pytest.mark.parametrize(
-    ("vitals", "fault"),
+    ("signals", "fault"),
     [
         (HealthSignals(1, 0, None), "needs a reset"),
         (HealthSignals(0, 1, 0), "needs replacing"),

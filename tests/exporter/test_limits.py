@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nearfit.model.limits import Watchdog
+from nearfit.model.limits import OverrunDetector
 from nearfit.simulation.kubelet import NotStarted
 from tests.support import standin, toolkit
 from tests.support.node import COUNT, GIB, MEMORY, PERCENT, WHOLE, nearfit
@@ -244,13 +244,13 @@ def test_an_overrun_shows_and_ends_and_missing_data_is_neither(rig):
     ids=["steady", "a dip or no data", "one sample seen often", "a gap"],
 )
 def test_the_watchdog_needs_an_unbroken_excess(samples, first):
-    watchdog = Watchdog(grace=3, longest_gap=5)
+    watchdog = OverrunDetector(grace=3, longest_gap=5)
     fired = [at for at in samples if watchdog.overruns({} if at is None else {"a": at})]
     assert next(iter(fired), None) == first
 
 
 def test_one_sample_is_never_an_overrun():
-    watchdog = Watchdog(grace=0, longest_gap=5)
+    watchdog = OverrunDetector(grace=0, longest_gap=5)
     assert [watchdog.overruns({"a": at}) for at in (0, 0, 1)] == [set(), set(), {"a"}]
 
 

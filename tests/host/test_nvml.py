@@ -17,21 +17,17 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def probe(standin, monkeypatch):
-    sources = []
-
+def probe(standin, monkeypatch, tasks):
     def start(*lines, patience=60):
         standin.describe(*lines)
-        sources.append(source := NvmlGpus(0.05, patience))
-        source.start()
+        source = NvmlGpus(0.05, patience)
+        source.start(tasks)
         assert source.settled.wait(30)
         return source
 
     for name, value in standin.env.items():
         monkeypatch.setenv(name, value)
-    yield start
-    for source in sources:
-        source.stop()
+    return start
 
 
 def probes():

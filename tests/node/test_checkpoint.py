@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from nearfit.formats import checkpoint
+from nearfit.model.allocation import SLICES, WHOLE_GPUS, Allocation, DeviceShare
 from nearfit.model.errors import NearfitError
-from nearfit.model.state import Allocation, DeviceShare, WholeGrant
 from nearfit.node.manager.store import Busy, StateStore
 from tests.support.node import GIB, HOST, MEMORY, PERCENT
 from tests.support.rigs import gpus_of
@@ -24,11 +24,15 @@ def test_format_1_opens_whole():
         DeviceShare("main", ("GPU-0", "GPU-1"), 19 * GIB, 25),
     )
     concurrency_groups = (frozenset({"fetch"}), frozenset({"main"}))
-    assert state.pods == {
+    assert state.of(SLICES) == {
         "pod-a": Allocation("pod-a", slices, {0: 16 * GIB, 8: 16 * GIB}, concurrency_groups, "boot-1"),
         "pod-b": Allocation("pod-b", (), {8: GIB}, (), "boot-0"),
     }
-    assert state.whole == (WholeGrant("pod-c", "main", ("GPU-2",), "boot-1"),)
+    assert state.of(WHOLE_GPUS) == {
+        "pod-c": Allocation(
+            "pod-c", (DeviceShare.of_whole("main", ["GPU-2"]),), boot_id="boot-1", source=WHOLE_GPUS
+        )
+    }
     assert list(state.waiting.items()) == [("pod-z", "older"), ("pod-d", "newer")]
     assert state.unaccounted == {"pod-e"}
     assert checkpoint.encode(state) == FORMAT_1 == signed(FORMAT_1)
@@ -115,7 +119,7 @@ def test_a_failed_write_fails_the_call_and_books_nothing(desk, monkeypatch):
         desk.tick()
         desk.kubelet.start_containers(old)
 
-    assert list(desk.state.pods) == [old.uid]
+    assert list(desk.state.of(SLICES)) == [old.uid]
     assert (desk.host.state / "checkpoint.json").read_bytes() == stored
     assert (desk.mems(new), len(list(desk.host.cdi.iterdir()))) == ("", 1)
     assert "No space left" in desk.warnings()

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from nearfit.host.gpus import DeviceInventory
+from nearfit.model.allocation import SLICES
 from nearfit.model.errors import NearfitError
 from nearfit.simulation.kubelet import NotStarted
 from tests.support import toolkit
@@ -97,13 +98,13 @@ def test_a_slice_is_rebuilt_from_a_spec_whose_variable_is_void_and_from_a_releas
     runtime.with_nvidias_runtime("nvidia")
     desk.start()
     new, old = desk.run("new", {MEMORY: 70}), desk.run("old", {MEMORY: 70})
-    granted = desk.state.pods
+    granted = desk.state.of(SLICES)
     path = desk.host.cdi / f"nearfit-pod-{old.uid}.json"
     text = path.read_text().replace('"NVIDIA_VISIBLE_DEVICES=void",', "")
     path.write_text(text.replace("NEARFIT_GPU_UUIDS", "NVIDIA_VISIBLE_DEVICES"))
     (desk.host.state / "checkpoint.json").unlink()
     desk.start()
-    assert (variable(new), desk.state.pods) == ("void", granted)
+    assert (variable(new), desk.state.of(SLICES)) == ("void", granted)
 
 
 @ASKS

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from nearfit.kube.pods import NodePods
-from nearfit.runtime.metrics import Metrics
 from tests.support.dra import DRIVER, dra_driver, resource_slice
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.standin import uuid
@@ -37,7 +36,7 @@ def test_other_dra_drivers_cost_no_gpu(desk, name):
 
 def test_only_the_gpus_in_its_resource_slices_are_withheld(desk, api_server):
     with dra_driver(desk):
-        desk.start(api=NodePods.find(api_server.env, Metrics()))
+        desk.start(api=NodePods.find(api_server.env))
         assert cordoned(desk) == [0, 1]
 
         api_server.put("resourceslices", "a", resource_slice("a", {"type": "gpu", "uuid": uuid(1)}))

@@ -13,6 +13,7 @@ from nearfit.host.nvml.source import NvmlGpus
 from nearfit.model.drivers import driver_problem, garbles_processes
 from nearfit.model.machine import MissingGpus
 from nearfit.model.state import NodeState
+from nearfit.runtime.tasks import TaskRunner
 from tests.support.node import GIB, MEMORY, nearfit
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
@@ -134,13 +135,13 @@ def test_a_missing_gpu_is_found_when_it_comes_back(rig, monkeypatch):
         monkeypatch.setenv(name, value)
     source = NvmlGpus(0.05, patience=3)
     inventory = Inventory(load_settings(rig.flags, {}), source)
-    source.start()
+    source.start(tasks := TaskRunner())
     try:
         eventually(lambda: inventory.machine(NodeState()).missing == MissingGpus(1, ("0000:1d:00.0",)))
         rig.standin.describe(*map(gpu, range(3)))
         eventually(lambda: inventory.machine(NodeState()).missing == MissingGpus(0, ()), 60)
     finally:
-        source.stop()
+        tasks.stop()
 
 
 @pytest.mark.parametrize(

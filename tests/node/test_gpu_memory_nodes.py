@@ -1,16 +1,16 @@
 """Two Grace Hopper modules: GPUs 0 and 1 are near nodes 0 and 1, and their memory is nodes 2 and 3."""
 
 import json
-import threading
 
 import msgspec
 import pytest
 
 from nearfit.config.node import load_settings
 from nearfit.host.gpus import DeviceInventory
+from nearfit.model.allocation import SLICES
 from nearfit.node.enforcers import qrm_memory
 from nearfit.node.frontends.qrm import replies
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.conditions import Conditions
 from tests.support.node import COUNT, HOST, MEMORY, WHOLE
 from tests.support.qrm import BOUND, EXCLUSIVE, admit_at_desk, granted, serve
 from tests.support.rigs import gpus_of
@@ -53,7 +53,7 @@ def test_the_pin_has_the_memory_of_the_pods_own_gpu_but_the_grant_does_not(grace
     assert {gpus_of(pod)[0]: grace.mems(pod) for pod in pods} == {0: "0,2", 1: "1,3"}
     assert sorted(pod.env["main"]["NEARFIT_NUMA_NODES"] for pod in pods) == ["0", "1"]
     grace.start()
-    assert sorted(list(allocation.numa) for allocation in grace.state.pods.values()) == [[0], [1]]
+    assert sorted(list(allocation.numa) for allocation in grace.state.of(SLICES).values()) == [[0], [1]]
     assert "CUDA" not in grace.warnings()
 
 
@@ -124,7 +124,7 @@ def test_a_restart_narrows_no_pin_while_nvml_has_not_answered(grace, limits, los
     grace.start()
     grace.tick(4)
 
-    assert pod.uid in grace.state.pods
+    assert pod.uid in grace.state.of(SLICES)
     assert grace.mems(pod) == pinned and len(pinned.split(",")) == 2
 
 
@@ -172,7 +172,7 @@ def test_qrms_caller_is_told_of_the_gpus_node_where_that_is_allowed(rig):
 
 
 def told_to_qrm(desk, uid):
-    listing = replies.all_allocations(desk.state, desk.manager.upkeep.forbidden)
+    listing = replies.all_allocations(desk.state, desk.node.qrm_reconciler.forbidden)
     return granted(listing.pod_resources[uid].container_resources["main"])[0]
 
 
@@ -196,17 +196,14 @@ def test_an_empty_shared_set_does_not_become_the_gpus_node_alone(grace):
     assert told_to_qrm(grace, pod.uid) == ""
 
 
-def test_pages_are_moved_neither_off_a_gpus_node_nor_onto_it(grace, monkeypatch):
+def test_pages_are_moved_neither_off_a_gpus_node_nor_onto_it(grace, monkeypatch, tasks):
     moves = []
     monkeypatch.setattr(qrm_memory, "migrate_pages", lambda _, *nodes: moves.append(nodes))
     grace.start()
     pod = grace.run("a", {MEMORY: 10})
     admit_at_desk(grace, pod.uid)
     admit_at_desk(grace, "other", EXCLUSIVE, [0])
-    mover = qrm_memory.Enforcer(load_settings(grace.flags, {}), lambda: grace.state, Metrics())
 
-    # One step, since a started enforcer would outlive the test.
-    mover._step()
-    threading.Thread(target=mover._move_pages, daemon=True).start()
+    qrm_memory.QrmMemory(load_settings(grace.flags, {}), lambda: grace.state, Conditions()).start(tasks)
 
     assert eventually(lambda: moves)[0] == ({0}, {1})

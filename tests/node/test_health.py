@@ -232,8 +232,10 @@ def test_it_says_when_it_cannot_hear_xids_and_keeps_trying(rig, call):
 
 
 def test_it_is_not_alive_while_its_books_are_stuck(rig, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import nearfit.node.plugin as p; p._STUCK_SECONDS = 3")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import nearfit.node.manager.reconciler as p; p._STUCK_SECONDS = 3"
+    )
     node = rig.start({"PYTHONPATH": str(tmp_path)})
     assert node.probe("/healthz") == "ok\n"
     os.mkfifo(rig.host.plugins / "kubelet_internal_checkpoint")
-    eventually(lambda: "the books have not been reconciled" in node.probe("/healthz"))
+    eventually(lambda: "the node's state has not been reconciled" in node.probe("/healthz"))

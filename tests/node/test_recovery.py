@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from nearfit.host.gpus import Device, DeviceInventory
+from nearfit.model.allocation import SLICES, WHOLE_GPUS
 from nearfit.model.errors import NearfitError
-from nearfit.node.manager.manager import Refused
+from nearfit.node.frontends.deviceplugin.slices import Refused
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
@@ -87,7 +88,7 @@ def test_with_every_record_lost_a_pod_that_restarts_is_placed_anew(desk):
 
     desk.kubelet.start_containers(pod)
 
-    assert (list(desk.state.pods), desk.state.unaccounted) == ([pod.uid], frozenset())
+    assert (list(desk.state.of(SLICES)), desk.state.unaccounted) == ([pod.uid], frozenset())
 
 
 def test_after_a_reboot_pods_get_their_old_places_in_any_order(desk):
@@ -106,7 +107,7 @@ def test_after_a_reboot_pods_get_their_old_places_in_any_order(desk):
     assert [(gpus_of(pod), desk.mems(pod)) for pod in pods] == places
     desk.kubelet.delete(pods[0])
     desk.tick()
-    assert len(desk.state.pods) == 3
+    assert len(desk.state.of(SLICES)) == 3
 
 
 def test_after_a_reboot_grants_end_with_the_kubelets_record_or_the_grace(desk):
@@ -120,9 +121,9 @@ def test_after_a_reboot_grants_end_with_the_kubelets_record_or_the_grace(desk):
     del desk.kubelet.pods[failed.uid]
     desk.kubelet.write_checkpoint()
     desk.tick(299)
-    assert (list(desk.state.pods), len(desk.state.whole)) == ([absent.uid], 1)
+    assert (list(desk.state.of(SLICES)), len(desk.state.of(WHOLE_GPUS))) == ([absent.uid], 1)
     desk.tick(2)
-    assert (desk.state.pods, desk.state.whole) == ({}, ())
+    assert (desk.state.of(SLICES), desk.state.of(WHOLE_GPUS)) == ({}, {})
 
 
 def test_after_a_reboot_held_ids_are_healthy_before_the_driver_is_up(desk):
@@ -166,7 +167,7 @@ def test_totals_come_from_the_machine_and_a_shrunken_node_admits_nothing(desk):
 
     assert desk.state.machine.node[0].total < 65 * GIB
     assert (desk.mems(pod), desk.mems(desk.run("b", {MEMORY: 10, HOST: 1}))) == ("0", "1")
-    assert "NUMA node 0 has 64 GiB granted but now offers 63.9" in desk.warnings()
+    assert "NUMA node 0 has 64 GiB allocated but now offers 63.9" in desk.warnings()
     assert set(pod.held["main"][HOST][0]) <= set(desk.kubelet.healthy(HOST))
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from nearfit.host import systemd as client
 from nearfit.host.cgroups import Cgroups
+from nearfit.model.allocation import QRM
 from nearfit.node.enforcers import systemd_pins
 from nearfit.node.enforcers.qrm_pins import BoundPodPins
-from nearfit.placement.qrm.policy import remove
 from tests.support.node import HOST, MEMORY
 from tests.support.qrm import BOUND, admit_at_desk
 from tests.support.systemd import Systemd
@@ -150,7 +150,7 @@ def test_a_pod_is_pinned_in_systemd_for_as_long_as_qrm_has_bound_it(desk, system
     assert [mems_after_reapplying(desk, systemd, pod) for pod in (bound, shared)] == ["1", ""]
     assert (apply(), systemd.connections) == ([], 2)
 
-    desk.manager.commit(remove(desk.state, bound.uid))
+    desk.manager.update(lambda transaction: transaction.release(QRM, [bound.uid]))
     apply()
     assert mems_after_reapplying(desk, systemd, bound) == "0,1"
     assert (apply(), systemd.connections) == ([], 3)
@@ -164,7 +164,7 @@ def test_the_device_plugins_pin_stays_when_qrm_removes_the_pod(desk, systemd):
     admit_at_desk(desk, pod.uid, BOUND, [int(pinned)])
     apply()
 
-    desk.manager.commit(remove(desk.state, pod.uid))
+    desk.manager.update(lambda transaction: transaction.release(QRM, [pod.uid]))
     apply()
 
     assert mems_after_reapplying(desk, systemd, pod) == pinned

@@ -4,14 +4,15 @@ import json
 import tracemalloc
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from nearfit.kube import client
 from nearfit.kube.nesting import read_any_depth
 from nearfit.kube.pods import NodePods
+from nearfit.model.allocation import SLICES
 from nearfit.model.request import MOST_ANNOTATIONS
 from nearfit.model.units import MIB
-from nearfit.node.manager.manager import Refused
-from nearfit.runtime.metrics import Metrics
+from nearfit.node.frontends.deviceplugin.slices import Refused
 from nearfit.scheduler.api_objects import read_pod
 from tests.support.node import MEMORY
 from tests.support.scheduler import stored_pod
@@ -29,10 +30,10 @@ def pod_object(uid, name, containers=("main",), init=(), phase="Pending", **meta
 
 
 @pytest.fixture
-def follow(api_server, desk):
-    def follow(labels=()):
-        pods = NodePods.find(api_server.env, Metrics(), desk.host.root / "log", labels)
-        pods.start()
+def follow(api_server, desk, tasks):
+    def follow(labels=(), registry=None):
+        pods = NodePods.find(api_server.env, registry, desk.host.root / "log", labels)
+        pods.start(tasks)
         eventually(lambda: pods.is_current)
         return pods
 
@@ -59,7 +60,7 @@ def test_a_pod_that_claims_to_mirror_another_changes_nothing_about_it(desk, api_
         deliver(api_server, pods, "forged", found)
         with pytest.raises(Refused, match="70 GiB"):
             desk.kubelet.start_containers(pod)
-        assert (pods.get(pod.uid).api_uid, desk.state.pods) == (pod.uid, {})
+        assert (pods.get(pod.uid).api_uid, desk.state.of(SLICES)) == (pod.uid, {})
 
 
 def test_a_forged_mirror_does_not_stand_in_for_a_pod_that_is_not_seen_yet(desk, api_server, follow):
@@ -104,7 +105,7 @@ def test_too_many_annotations_stop_only_their_own_pod(desk, api_server, follow):
     with pytest.raises(Refused, match=f"more than {MOST_ANNOTATIONS} annotations"):
         desk.kubelet.start_containers(greedy)
     desk.kubelet.start_containers(modest)
-    assert list(desk.state.pods) == [modest.uid]
+    assert list(desk.state.of(SLICES)) == [modest.uid]
 
 
 def test_finished_pods_and_unused_labels_take_little_memory(api_server, follow):
@@ -128,11 +129,13 @@ def test_large_pods_are_listed_in_smaller_pages(api_server, follow, monkeypatch)
     for name in map(str, range(12)):
         api_server.put("pods", name, pod_object(name, name, annotations={"note": "x" * 200_000}))
 
-    pods = follow()
+    pods = follow(registry=(registry := CollectorRegistry()))
 
     assert all(pods.get(str(number)) for number in range(12))
     # Pages of 500, 100 and 20 are given up, and three of 4 are read.
-    assert pods.server.meters.api_requests["list pods", "200"] == 6
+    assert (
+        registry.get_sample_value("nearfit_api_requests_total", {"request": "list pods", "code": "200"}) == 6
+    )
 
 
 def test_deep_values_are_dropped_and_brackets_in_strings_are_not_counted():

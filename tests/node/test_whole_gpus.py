@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
+from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.placement.unallocated import MemoryUse
 from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
@@ -30,7 +31,7 @@ def is_held_back(desk, pod):
 
 
 def holders(desk):
-    return {allocation.pod for allocation in desk.state.whole}
+    return set(desk.state.of(WHOLE_GPUS))
 
 
 def prefer(desk, *indexes):

@@ -12,6 +12,7 @@ from nearfit.model.state import NodeState
 from nearfit.placement.qrm.hints import hints
 from nearfit.placement.qrm.request import NoRoom, Request
 from nearfit.placement.qrm.subsets import MOST_HINTS
+from tests.support.values import with_qrm
 
 
 def ask(sizes, per_socket, charges, need, *, exclusive=True):
@@ -21,7 +22,7 @@ def ask(sizes, per_socket, charges, need, *, exclusive=True):
     held = Entry(
         "", "", Role.MAIN, Level.SHARED, binding=True, charges={2 * i: n for i, n in enumerate(charges) if n}
     )
-    state = NodeState(Machine(numa=nodes), qrm={"other": {"main": held}})
+    state = with_qrm(NodeState(Machine(numa=nodes)), {"other": {"main": held}})
     entry = Entry("", "", Role.MAIN, Level.DEDICATED, binding=True, exclusive=exclusive, quantity=need)
     try:
         found = hints(state, Request("new", "main", entry, need))

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from nearfit.config.node import load_settings
 from nearfit.formats import checkpoint
+from nearfit.model.allocation import QRM
 from nearfit.model.errors import NearfitError
 from nearfit.model.state import NodeState
 from nearfit.node.frontends.qrm.katalyst import take_over
+from nearfit.node.manager.transaction import Transaction
 from tests.support.mutation import mutate
 from tests.support.node import nearfit
 from tests.support.qrm import BOUND, SOCKET, Caller, serve
@@ -130,11 +132,12 @@ def test_after_a_spell_back_on_katalyst_both_sides_pods_are_kept(rig, state):
 def test_any_nonsense_is_imported_or_refused_and_what_is_imported_can_be_stored(tmp_path, data):
     (path := tmp_path / "state").write_bytes(mutate(data, json.loads(sample("0.5.34"))))
     try:
-        state = take_over(
-            NodeState(),
+        take_over(
+            transaction := Transaction(NodeState()),
             load_settings({"katalyst-state": str(path), "skip-memory-state-corruption": "true"}, {}),
         )
     except NearfitError as error:
         assert str(error).isprintable()
     else:
-        assert checkpoint.decode(checkpoint.encode(state)).qrm == state.qrm
+        state = transaction.state
+        assert checkpoint.decode(checkpoint.encode(state)).of(QRM) == state.of(QRM)

@@ -13,15 +13,19 @@ import pytest
 
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit.formats import checkpoint
+from nearfit.model.allocation import QRM
 from nearfit.model.errors import NearfitError
 from nearfit.model.qrm import Entry, Knob, Level, Role
 from nearfit.model.state import NodeState
 from nearfit.node.frontends.qrm.reconciler import QrmReconciler
 from nearfit.node.manager.pod_snapshot import PodSnapshot
+from nearfit.node.manager.transaction import Transaction
 from nearfit.placement.qrm.policy import allocate
 from nearfit.placement.qrm.request import Request
+from nearfit.placement.qrm.sets import entries_of
 from tests.support.node import GIB
 from tests.support.qrm import BOUND, EXCLUSIVE, RESIZING, SOCKET, Caller, qos, serve, total
+from tests.support.values import with_qrm
 from tests.support.waiting import eventually
 
 OPTIONS = api.ResourcePluginOptions(with_topology_alignment=True, need_reconcile=True)
@@ -66,7 +70,9 @@ def test_it_registers_on_kubelet_sock_and_again_with_each_new_caller(rig, named)
 
 
 def test_when_the_caller_falls_silent_it_is_not_ready_and_makes_a_new_socket(rig, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import nearfit.node.qrm.endpoint as e; e._SILENT_SECONDS = 2")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import nearfit.node.frontends.qrm.endpoint as e; e._SILENT_SECONDS = 2"
+    )
     caller = serve(rig, {"PYTHONPATH": str(tmp_path)})
     first = (caller.directory / SOCKET).stat().st_ctime_ns
     for _ in range(6):
@@ -138,10 +144,10 @@ def test_the_stored_sample_opens_whole():
         "high": Knob("1G", "memory", {"v2": "memory.high"}),
         "oom": Knob("500", oci_property="OomScoreAdj"),
     }
-    assert state.qrm["web"] == {
+    assert entries_of(state, "web") == {
         "main": Entry("default", "web", Role.MAIN, Level.SHARED, quantity=GIB, follows_spec=True, knobs=knobs)
     }
-    assert state.qrm["train"]["main"] == Entry(
+    assert entries_of(state, "train")["main"] == Entry(
         "default", "train", Role.MAIN, Level.DEDICATED, True, True, 14 * GIB, {2: 7 * GIB, 10: 7 * GIB}
     )
     assert (len(state.imported), state.boot_id, state.machine.gpus[0].incident) == (
@@ -195,19 +201,19 @@ def test_the_grace_of_a_pod_starts_again_with_each_allocate(rig):
 
 
 def test_no_pod_is_residual_while_it_may_come_back_from_a_reboot():
-    state = NodeState(boot_id="old", qrm={"a": {"main": Entry("default", "a", Role.MAIN, Level.SHARED)}})
-    upkeep = QrmReconciler(10, {})
-    looks = [(0, True), (100, True), (200, False)]
-    after = [
-        upkeep.apply(state, PodSnapshot({}, None, "new", in_grace, None), now) for now, in_grace in looks
-    ]
-    assert [len(found.qrm) for found in after] == [1, 1, 0]
+    entry = Entry("default", "a", Role.MAIN, Level.SHARED)
+    state, left = with_qrm(NodeState(boot_id="old"), {"a": {"main": entry}}), []
+    reconciler = QrmReconciler(10, {}, iter([0, 100, 200]).__next__)
+    for in_grace in (True, True, False):
+        reconciler.sync(transaction := Transaction(state), PodSnapshot({}, "new", in_grace, None))
+        left.append(len(transaction.state.of(QRM)))
+    assert left == [1, 1, 0]
 
 
 def test_a_container_past_the_limit_is_refused():
     entry = Entry("default", "a", Role.MAIN, Level.RECLAIMED)
     state = allocate(
-        NodeState(qrm={str(n): {"main": entry} for n in range(4095)}), Request("a", "main", entry, 0)
+        with_qrm(NodeState(), {str(n): {"main": entry} for n in range(4095)}), Request("a", "main", entry, 0)
     ).state
     with pytest.raises(NearfitError, match="4096 containers, which is the limit"):
         allocate(state, Request("b", "main", entry, 0))

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from nearfit.formats.annotation import decode, encode
+from nearfit.model.allocation import WHOLE_GPUS, Allocation, DeviceShare
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Pool
-from nearfit.model.state import NodeState, WholeGrant
+from nearfit.model.state import NodeState
 from nearfit.placement.fit import place
 from nearfit.scheduler.framework.cluster import Promise
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
@@ -143,10 +144,10 @@ def test_other_schedulers_pods_count_before_the_node_has_placed_them():
     assert best(cluster, pod(gib=4)) is None
 
 
-def test_a_fresh_listing_frees_a_pod_whose_deletion_was_missed_and_spares_its_namesake():
-    """As in HAMi#1458."""
+def test_a_deleted_pod_is_freed_and_its_namesake_is_spared():
+    """As in HAMi#1458. tests/kube/test_informer.py has the deletion that the watch missed."""
     cluster = cluster_of(node("a", [8]), pod("old", 5, on="a"), replace(pod("old", 3, on="a"), uid="new"))
-    cluster.keep_only(pods={"new"})
+    cluster.remove_pod("old")
     assert best(cluster, pod("next", 5)) and not best(cluster, pod("next", 6))
 
 
@@ -182,7 +183,9 @@ def test_a_nominee_waits_for_ending_pods_only_while_their_room_will_be_its():
 def test_memory_beside_whole_gpus_is_looked_for_near_those_that_are_free():
     on = machine([(8, 0), (8, 1)], {0: 16, 1: 4})
     on = replace(on, gpus=tuple(replace(gpu, pool=Pool.WHOLE) for gpu in on.gpus))
-    taken = NodeState(on, whole=(WholeGrant("other", "main", ("GPU-0",)),))
+    taken = NodeState(on).with_allocation(
+        Allocation("other", (DeviceShare.of_whole("main", ["GPU-0"]),), source=WHOLE_GPUS)
+    )
     cluster = cluster_of(replace(node("a"), state=taken, whole_gpus=1))
     assert list(ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 4}}))) == ["a"]
     assert not ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 8}}))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nearfit.model.allocation import Allocation
 from nearfit.model.policies import POLICIES
-from nearfit.model.state import Allocation
 from nearfit.placement.fit import place
 from tests.support.node import HOST, MEMORY
 from tests.support.scheduling import attempt, cluster_of, node, pod

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearfit.model.state import Allocation
+from nearfit.model.allocation import Allocation
 from nearfit.scheduler.framework.affinity import Expression
 from nearfit.scheduler.framework.preemption import amend, find_candidate
 from nearfit.scheduler.framework.victims import Budget, Rules
@@ -75,8 +75,8 @@ def test_victims_free_numa_memory_and_cpu_as_well():
     ("fields", "rules"),
     [
         ({"priority": 1}, ANY),
-        ({"wishes": {"preemptible": "false"}}, ANY),
-        ({"wishes": {"preemptible": " No"}}, ANY),
+        ({"options": {"preemptible": "false"}}, ANY),
+        ({"options": {"preemptible": " No"}}, ANY),
         ({"stays": True}, ANY),
         ({"started": 950}, Rules(1000, protected_for=60)),
         ({"started": None}, Rules(1000, protected_for=60)),

@@ -4,17 +4,16 @@ import asyncio
 import uuid as uuids
 from types import SimpleNamespace
 
-from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.config.node import load_settings
 from nearfit.host.gpus import Device, DeviceInventory, GpuSource, Reading
 from nearfit.host.inventory import Inventory
-from nearfit.node.enforcers.driver_cap import Limits
+from nearfit.model.names import COUNTED_RESOURCES
+from nearfit.node.assembly import Node as Assembly
 from nearfit.node.frontends.deviceplugin.device_lists import DeviceList
-from nearfit.node.frontends.deviceplugin.servicers import WholeServicer, listing
-from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
+from nearfit.node.frontends.deviceplugin.servicers import listing
 from nearfit.node.manager.manager import ResourceManager
 from nearfit.node.manager.store import StateStore
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.tasks import TaskRunner
 from nearfit.simulation.host import SimulatedHost
 from nearfit.simulation.kubelet import Connection, NotStarted, SimulatedKubelet
 from tests.support import toolkit
@@ -113,7 +112,7 @@ async def _abort(code, details):
 
 
 class Desk(_Simulated):
-    """The real keeper, ledger and files. Nothing happens between one call and the next."""
+    """The node's real parts and files, with no threads. Nothing happens between one call and the next."""
 
     def __init__(self, root):
         super().__init__(root)
@@ -138,15 +137,19 @@ class Desk(_Simulated):
         settings = load_settings(self.flags, {})
         self.store = StateStore(settings.state_dir)
         inventory = Inventory(settings, self.source, lambda: self.now)
-        limits, clock = Limits(settings, self.source), lambda: self.now
+        self.tasks, clock = TaskRunner(), lambda: self.now
         self.manager = ResourceManager(
-            settings, self.store, inventory, api, limits, clock, memory_use=lambda: self.used
+            settings, self.store, inventory, api, self.tasks, clock, lambda: self.used
         )
-        self.whole = WholeServicer(Metrics(), lambda: self.manager.whole_terms, clock)
+        self.node = Assembly(settings, self.manager, self.source, api, {}, self.tasks, clock=clock)
+        self.plugin = self.node.device_plugin
+        self.servicers = {name: self.plugin.new_servicer(name) for name in (*COUNTED_RESOURCES, WHOLE)}
+        self.whole = self.servicers[WHOLE]
         self.tick(0)
 
     def stop(self):
         if self.store:
+            assert not self.tasks.stop()
             self.store.close()
             self.store = None
 
@@ -156,30 +159,33 @@ class Desk(_Simulated):
             d.uuid: Reading(d.uuid, self.now, fault=self.faults.get(i, ""))
             for i, d in self.source.census.devices.items()
         }
-        offers = self.manager.reconcile()
-        self.whole.publish(offers.get(WHOLE, DeviceList({})))
+        self.manager.reconcile()
+        lists = self.plugin.server.device_lists
+        for resource, servicer in self.servicers.items():
+            servicer.publish(lists.get(resource, DeviceList({})))
         self.kubelet.plugins = {
             resource: Connection(
-                None,
-                self._stub(resource),
-                api.DevicePluginOptions(pre_start_required=resource != WHOLE),
-                list(listing(offer).devices),
+                None, self._stub(resource), self.servicers[resource].options, list(listing(devices).devices)
             )
-            for resource, offer in offers.items()
-            if not offer.contested
+            for resource, devices in lists.items()
+            if not devices.contested
         }
 
     def _stub(self, resource):
-        def allocate(request, timeout):
-            if resource == WHOLE:
-                return asyncio.run(self.whole.Allocate(request, SimpleNamespace(abort=_abort)))
-            reply = api.ContainerAllocateResponse(cdi_devices=[api.CDIDevice(name=new_cdi_name())])
-            return api.AllocateResponse(container_responses=[reply])
+        """It calls the product as gRPC would, but on this thread."""
+
+        def calling(method):
+            return lambda request, timeout: asyncio.run(method(request, SimpleNamespace(abort=_abort)))
 
         def pre_start(request, timeout):
-            self.manager.prepare(resource, frozenset(request.devices_ids))
+            self.plugin.prepare(resource, frozenset(request.devices_ids))
 
-        return SimpleNamespace(Allocate=allocate, PreStartContainer=pre_start)
+        servicer = self.servicers[resource]
+        return SimpleNamespace(
+            GetPreferredAllocation=calling(servicer.GetPreferredAllocation),
+            Allocate=calling(servicer.Allocate),
+            PreStartContainer=pre_start,
+        )
 
     @property
     def state(self):

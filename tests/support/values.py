@@ -3,9 +3,10 @@
 import hashlib
 import re
 
+from nearfit.model.allocation import QRM, Allocation
 from nearfit.model.machine import Gpu, Machine, NumaNode
 from nearfit.model.request import ContainerRequest, PlacementOptions, PodRequest
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.state import NodeState
 from nearfit.placement.fit import place
 from tests.support.node import GIB
 
@@ -50,14 +51,14 @@ def filled(on, *demands):
         allocation = place(state, wanted)
         assert isinstance(allocation, Allocation), allocation
         state = state.with_allocation(
-            Allocation(f"pod-{number}", allocation.slices, allocation.numa, allocation.concurrency_groups)
+            Allocation(f"pod-{number}", allocation.devices, allocation.numa, allocation.concurrency_groups)
         )
     return state
 
 
 def where(allocation):
     assert isinstance(allocation, Allocation), allocation
-    gpus = {held.container: [int(uuid[4:]) for uuid in held.gpus] for held in allocation.slices}
+    gpus = {held.container: [int(uuid[4:]) for uuid in held.gpus] for held in allocation.devices}
     return gpus.get("main", gpus), {node: size / GIB for node, size in allocation.numa.items()}
 
 
@@ -65,3 +66,8 @@ def signed(content):
     """A checkpoint, by the method that the manual gives."""
     blank = re.sub(rb"sha256:[0-9a-f]{64}", b"sha256:" + b"0" * 64, content, count=1)
     return blank.replace(b"0" * 64, hashlib.sha256(blank).hexdigest().encode(), 1)
+
+
+def with_qrm(state, pods):
+    """`pods` has each pod's entries, by container."""
+    return state.with_source(QRM, {pod: Allocation.of_qrm(pod, entries) for pod, entries in pods.items()})

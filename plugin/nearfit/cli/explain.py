@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from nearfit.kube.client import ApiServer
+from nearfit.model.allocation import Allocation
 from nearfit.model.errors import NearfitError, printable, quote
 from nearfit.model.policies import POLICIES
-from nearfit.model.state import Allocation
 from nearfit.model.units import in_gib, join_ids
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.framework import Attempt, Profile
@@ -96,7 +96,7 @@ def _describe(view: View, allocation: Allocation | None) -> str:
     gpus = view.state.machine.gpu
     parts = [
         f"{quote(s.container)} on GPU {join_ids(gpus[u].index for u in s.gpus if u in gpus)}"
-        for s in allocation.slices
+        for s in allocation.devices
     ]
     return "; ".join(
         [*parts, *(f"{in_gib(size)} GiB on NUMA node {node}" for node, size in allocation.numa.items())]

@@ -1,7 +1,6 @@
 """`nearfit exporter`: the exporter alone, beside any other GPU plugin."""
 
 import logging
-import threading
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,9 +11,7 @@ from nearfit.config.values import Reserve
 from nearfit.exporter.collector import Collector
 from nearfit.exporter.pod_resources import PodResources
 from nearfit.exporter.routes import metrics_route, top_route
-from nearfit.exporter.usage import Usage
 from nearfit.exporter.views import OtherPluginsView
-from nearfit.host.gpus import GpuSource
 from nearfit.host.inventory import Inventory, missing_driver
 from nearfit.kube.pods import NodePods
 from nearfit.runtime.http import EXPORTER_SOCKET, probe, serve_port, serve_socket
@@ -25,35 +22,38 @@ _WAIT_FOR_KUBELET = 1.0
 
 
 def watch_alone(
-    settings: NodeSettings, source: GpuSource, usage: Usage, api: NodePods | None, *, read_only: bool = True
+    settings: NodeSettings, sampling: service.Sampling, api: NodePods | None, *, read_only: bool = True
 ) -> Collector:
+    source, usage, _, tasks = sampling
     # A config file that is shared with the node may name a reserve, and nothing is sold here.
     inventory = Inventory(replace(settings, reserved_memory=Reserve()), source, read_only=read_only)
     kubelet = PodResources(settings.kubelet_dir)
-    kubelet.start()
+    kubelet.start(tasks)
     source.wait_until_read(service.WAIT_FOR_GPUS)
     kubelet.asked.wait(_WAIT_FOR_KUBELET)
     collector = Collector(settings, source, usage, OtherPluginsView(inventory, kubelet), api)
-    collector.start()
+    collector.start(tasks)
     return collector
 
 
 def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
-    source, usage, meters = sampling
-    api = service.find_api(settings, meters) if settings.pod_labels else None
+    source, _, registry, tasks = sampling
+    api = service.find_api(settings, registry) if settings.pod_labels else None
     if api:
-        api.start()
-    collector = watch_alone(settings, source, usage, api, read_only=False)
+        api.start(tasks)
+    collector = watch_alone(settings, sampling, api, read_only=False)
     routes = {
-        "/metrics": metrics_route(settings, collector.frame, meters),
+        "/metrics": metrics_route(settings, collector.frame, registry),
         "/healthz": probe(collector.not_alive),
         "/readyz": probe(lambda: [*collector.not_alive(), *missing_driver(source.census, settings.sys_root)]),
     }
-    address = serve_port(settings.metrics_address, routes)
+    address = serve_port(settings.metrics_address, routes, tasks)
     try:
         settings.state_dir.mkdir(parents=True, exist_ok=True)
         serve_socket(
-            settings.state_dir / EXPORTER_SOCKET, {"/top": top_route(collector.frame, settings.proc_root)}
+            settings.state_dir / EXPORTER_SOCKET,
+            {"/top": top_route(collector.frame, settings.proc_root)},
+            tasks,
         )
     except OSError as error:
         log.info(
@@ -64,5 +64,5 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
     log.info(
         "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
     )
-    while True:
-        threading.Event().wait()
+    tasks.sleep(None)
+    tasks.exit()

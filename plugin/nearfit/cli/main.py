@@ -139,7 +139,7 @@ def clear_hold(gpu: str, **flags: str | None) -> None:
 def unlabel() -> None:
     """Take nearfit's labels and books off every node, after it has been uninstalled."""
     from nearfit.kube.client import ApiServer
-    from nearfit.node.controllers.node_publisher import unlabel_all
+    from nearfit.kube.nodes import unlabel_all
 
     click.echo(f"Nodes unlabelled: {len(unlabel_all(ApiServer.required(os.environ)))}")
 

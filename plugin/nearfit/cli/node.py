@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import logging
 import signal
-import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
+from prometheus_client import CollectorRegistry
 
 from nearfit import __version__
 from nearfit.cli import service
@@ -28,18 +28,19 @@ from nearfit.host.inventory import Inventory, missing_driver
 from nearfit.host.pod_logs import read_names
 from nearfit.host.procfs import boot_id
 from nearfit.kube.pods import NodePods
-from nearfit.kubelet.sockets import check_directory
+from nearfit.kubelet.sockets import check_directory, remove_dead_sockets
+from nearfit.model.allocation import SLICES, WHOLE_GPUS
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, weakest
 from nearfit.model.state import NodeState
-from nearfit.node.controllers.cluster_reporter import ClusterReporter
-from nearfit.node.enforcers.driver_cap import Limits
-from nearfit.node.enforcers.watchdog import Overruns
+from nearfit.node.assembly import Node
 from nearfit.node.manager.manager import ResourceManager
-from nearfit.node.manager.reconciler import Plugin
+from nearfit.node.manager.reconciler import Reconciler
 from nearfit.node.manager.store import Busy, StateStore
+from nearfit.node.pod_names import PodNames
+from nearfit.runtime import logs
 from nearfit.runtime.http import NODE_SOCKET, Page, Routes, probe, serve_port, serve_socket
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,8 @@ _RETRY_SECONDS = 5
 
 
 def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
-    source, usage, meters = sampling
-    api = _api(settings, meters)
+    source, usage, registry, tasks = sampling
+    api = _api(settings, registry)
     inventory = Inventory(settings, source)
     knobs = read_knobs(settings.qrm_knobs)
     if api:
@@ -59,69 +60,53 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     if settings.serves_devices:
         check_directory(settings.plugins_dir)
     routes: dict[str, Callable[[], Page]] = {}
-    store, address = _open_store(settings, meters, routes)
+    store, address = _open_store(settings, sampling, routes)
+    logs.name_pods(PodNames(settings.log_root, api, lambda: store.state).find)
     first_reading = _wait_for_gpus(settings, source, store.state)
-    # With grants to look after, a GPU that has fallen off the bus must not stop the plugin.
-    if (fault := inventory.unmatched_selection()) and not (store.state.pods or store.state.whole):
+    # With allocations to look after, a GPU that has fallen off the bus must not stop the plugin.
+    if (fault := inventory.unmatched_selection()) and not _has_device_allocations(store.state):
         raise NearfitError(fault)
-    limits = Limits(settings, source)
-    manners = ClusterReporter(settings, api, lambda: store.state)
-    manager = ResourceManager(
-        settings,
-        store,
-        inventory,
-        api,
-        limits,
-        listener=manners,
-        knobs=knobs,
-        memory_use=lambda: memory_use(usage),
-    )
-    plugin = Plugin(settings, manager, meters, first_reading)
-    conditions = [manager.conditions]
-    if "qrm" in settings.apis:
-        from nearfit.node.enforcers.qrm_memory import Enforcer
-        from nearfit.node.frontends.qrm.frontend import QrmFrontend
-
-        plugin.add(QrmFrontend(settings, knobs, manager, meters, api))
-        enforcer = Enforcer(settings, lambda: store.state, meters)
-        conditions.append(enforcer.conditions)
-        enforcer.start()
+    remove_dead_sockets(settings.plugins_dir)
+    manager = ResourceManager(settings, store, inventory, api, tasks, memory_use=lambda: memory_use(usage))
+    node = Node(settings, manager, source, api, knobs, tasks, registry)
+    node.start()
+    reconciler = Reconciler(manager, registry, first_reading)
 
     def warnings() -> list[str]:
-        lasting = dict.fromkeys(text for some in conditions for text in some.current())
-        return [*lasting, *plugin.not_ready(), *filter(None, [overruns.refusal])]
+        return [*manager.conditions.current(), *reconciler.not_ready()]
 
     def not_ready() -> list[str]:
         driver = missing_driver(source.census, settings.sys_root) if settings.serves_devices else []
-        return [*plugin.not_ready(), *manager.obstacles(), *driver]
+        return [*reconciler.not_ready(), *node.obstacles(), *driver]
+
+    view = NodeStateView(lambda: store.state, manager.in_force, lambda: node.watchdog.overruns, warnings)
+    collector = Collector(settings, source, usage, view, api)
+    collector.subscribers.append(node.watchdog.observe)
 
     def status() -> Page:
         found = report(store.state, read_names(settings.log_root), warnings(), _in_force(collector.frame()))
         return Page(msgspec.json.encode(found), "application/json")
 
-    overruns = Overruns(settings, lambda: collector.frame(), api, usage.fresh_for)  # noqa: PLW0108
-    view = NodeStateView(lambda: store.state, limits.in_force, overruns.can_evict, warnings)
-    collector: Collector = Collector(settings, source, usage, view, api)
     routes |= {
-        "/metrics": metrics_route(settings, collector.frame, meters, lambda: overruns.evictions),
-        "/healthz": probe(lambda: [*plugin.not_alive(), *collector.not_alive()]),
+        "/metrics": metrics_route(settings, collector.frame, registry),
+        "/healthz": probe(lambda: [*reconciler.not_alive(), *collector.not_alive()]),
         "/readyz": probe(not_ready),
     }
-    address = address or serve_port(settings.metrics_address, routes)
+    address = address or serve_port(settings.metrics_address, routes, tasks)
     private = {"/status": status, "/top": top_route(collector.frame, settings.proc_root)}
-    if failure := _serve_status(settings.state_dir / NODE_SOCKET, private):
-        log.warning("'nearfit status' shows the checkpoint until its socket can be made: %s", failure)
+    _serve_status(settings.state_dir / NODE_SOCKET, private, tasks)
     log.info(
         "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
     )
-    collector.start()
-    overruns.start()
+    collector.start(tasks)
     if not api:
         log.info("no API server is in use, so pods' annotations are not read")
-    # The API client's import would hold up the first registration.
-    asyncio.run(_run_until_signalled(plugin, then=manners.start))
-    source.stop()
-    service.leave()
+    asyncio.run(_run_until_signalled(reconciler, tasks, once_registered=node.connect_to_api_server))
+    tasks.exit()
+
+
+def _has_device_allocations(state: NodeState) -> bool:
+    return bool(state.of(SLICES) or state.of(WHOLE_GPUS))
 
 
 def _wait_for_gpus(
@@ -137,25 +122,29 @@ def _wait_for_gpus(
         while not source.wait_until_read(0) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
-    has_running_pods = (state.pods or state.whole) and state.boot_id == boot_id(settings.proc_root)
+    has_running_pods = _has_device_allocations(state) and state.boot_id == boot_id(settings.proc_root)
     is_read = source.wait_until_read(_WAIT_WITH_RUNNING_PODS if has_running_pods else service.WAIT_FOR_GPUS)
     return rest if has_running_pods and not is_read else None
 
 
-def _serve_status(file: Path, routes: Routes) -> OSError | None:
-    """A full or read-only disk may mend."""
+def _serve_status(file: Path, routes: Routes, tasks: TaskRunner) -> None:
+    """It keeps trying, because a full or read-only disk may be fixed."""
+
+    def retry() -> None:
+        while tasks.sleep(_RETRY_SECONDS):
+            with contextlib.suppress(OSError):
+                return serve_socket(file, routes, tasks)
+        return None
+
     try:
-        serve_socket(file, routes)
+        serve_socket(file, routes, tasks)
     except OSError as error:
-        retry = threading.Timer(_RETRY_SECONDS, _serve_status, (file, routes))
-        retry.daemon = True
-        retry.start()
-        return error
-    return None
+        log.warning("'nearfit status' shows the checkpoint until its socket can be made: %s", error)
+        tasks.start("status socket", retry)
 
 
-def _api(settings: NodeSettings, meters: Metrics) -> NodePods | None:
-    api = service.find_api(settings, meters)
+def _api(settings: NodeSettings, registry: CollectorRegistry) -> NodePods | None:
+    api = service.find_api(settings, registry)
     evicting = {
         "--evict-overruns": settings.evict_overruns,
         "--placement-timeout": settings.placement_timeout,
@@ -169,11 +158,11 @@ def _api(settings: NodeSettings, meters: Metrics) -> NodePods | None:
 
 
 def _open_store(
-    settings: NodeSettings, meters: Metrics, routes: dict[str, Callable[[], Page]]
+    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Callable[[], Page]]
 ) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:
-        return StateStore(settings.state_dir, meters), None
+        return StateStore(settings.state_dir, sampling.registry), None
     except Busy as busy:
         reason, address = f"{busy}; waiting for it to exit", None
     routes |= {
@@ -183,12 +172,12 @@ def _open_store(
     }
     # Outside a pod, the old one has the port too.
     with contextlib.suppress(NearfitError):
-        address = serve_port(settings.metrics_address, routes)
+        address = serve_port(settings.metrics_address, routes, sampling.tasks)
     log.warning("%s%s", reason, f", with probes on {address}" if address else "")
     while True:
         time.sleep(0.02)
         with contextlib.suppress(Busy):
-            return StateStore(settings.state_dir, meters), address
+            return StateStore(settings.state_dir, sampling.registry), address
 
 
 def _in_force(frame: Snapshot) -> dict[tuple[str, str], InForce]:
@@ -199,20 +188,22 @@ def _in_force(frame: Snapshot) -> dict[tuple[str, str], InForce]:
     return {key: weakest(limits) for key, limits in found.items()}
 
 
-async def _run_until_signalled(plugin: Plugin, then: Callable[[], None]) -> None:
-    task = asyncio.create_task(plugin.run())
+async def _run_until_signalled(
+    reconciler: Reconciler, tasks: TaskRunner, once_registered: Callable[[], None]
+) -> None:
+    task = asyncio.create_task(reconciler.run())
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
         task.cancel()
-        loop.call_later(_LONGEST_STOP, service.leave)
+        loop.call_later(_LONGEST_STOP, tasks.exit)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
     for _ in range(_WAIT_FOR_KUBELET_MS // 5):
-        if plugin.not_ready() and not task.done():
+        if reconciler.not_ready() and not task.done():
             await asyncio.sleep(0.005)
-    then()
+    once_registered()
     with contextlib.suppress(asyncio.CancelledError):
         await task
-    log.info("stopped; the grants stand")
+    log.info("shutting down; existing allocations are kept")

@@ -4,12 +4,10 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +16,10 @@ from aiohttp import web
 from nearfit import __version__
 from nearfit.config.scheduler import SchedulerSettings
 from nearfit.kube.client import ApiServer
+from nearfit.kube.events import EventRecorder
 from nearfit.model.policies import POLICIES
 from nearfit.runtime import logs
+from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.dispatcher.groups import Groups
 from nearfit.scheduler.dispatcher.leases import Leases
 from nearfit.scheduler.dispatcher.planner import Planner
@@ -40,17 +40,18 @@ from nearfit.scheduler.queue.planners import Planners
 log = logging.getLogger(__name__)
 
 _WRITERS = 16
+_MOST_QUEUED_EVENTS = 10_000
 
 
 def run_scheduler(settings: SchedulerSettings) -> None:
     logs.set_up(settings.log_level, settings.log_format)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # Nothing is stored, and a write that is cut short is made again.
-        signal.signal(number, lambda *_: os._exit(0))
+    tasks = TaskRunner()
+    # Nothing is stored, and a write that is cut short is made again.
+    tasks.exit_on_signals()
     sys.setswitchinterval(0.001)
     # The books are millions of objects with no cycles, and a full collection would stall every call.
     gc.set_threshold(50_000, 20, 100)
-    asyncio.run(_run(settings))
+    asyncio.run(_run(settings, tasks))
 
 
 def options_of(settings: SchedulerSettings) -> Options:
@@ -62,19 +63,19 @@ def options_of(settings: SchedulerSettings) -> Options:
     )
 
 
-async def _run(settings: SchedulerSettings) -> None:
+async def _run(settings: SchedulerSettings, tasks: TaskRunner) -> None:
     tls, server, loop = (
         extender_server.tls_of(settings),
         ApiServer.required(os.environ),
         asyncio.get_running_loop(),
     )
-    loop.set_default_executor(ThreadPoolExecutor(_WRITERS))
+    loop.set_default_executor(tasks.pool("API writes", _WRITERS))
     loop.set_exception_handler(_crash)
     recorder, mirror = Recorder(), Mirror(server, loop.call_soon_threadsafe, time.time)
     profile = Profile(scorers=POLICIES[settings.policy], clock=time.perf_counter, record=recorder.record)
     leases = Leases(server, settings.lease_namespace, settings.scheduler_name[0], "", Planners(), time.time)
     role = (_as_planner if settings.role == "planner" else _as_everything)(
-        settings, mirror, profile, leases, recorder
+        settings, mirror, profile, leases, recorder, tasks
     )
 
     async def alive(_: web.Request) -> web.Response:
@@ -94,7 +95,7 @@ async def _run(settings: SchedulerSettings) -> None:
     # The same after a restart, which then need not wait for its own Lease to expire.
     leases.identity = f"{socket.gethostname()}:{address.port}"
     log.info("nearfit %s serves %s and metrics on %s", __version__, role.name, address)
-    mirror.start()
+    mirror.start(tasks)
     await asyncio.gather(*(work() for work in role.works), _each_second(mirror, recorder))
 
 
@@ -106,21 +107,33 @@ class _Role(NamedTuple):
 
 
 def _as_planner(
-    settings: SchedulerSettings, mirror: Mirror, profile: Profile, leases: Leases, recorder: Recorder
+    settings: SchedulerSettings,
+    mirror: Mirror,
+    profile: Profile,
+    leases: Leases,
+    recorder: Recorder,
+    tasks: TaskRunner,
 ) -> _Role:
     planner = Planner(mirror.cluster, profile, leases, settings.partition_nodes, lambda: mirror.trouble)
     return _Role("a planner", [], [planner.run], lambda: of_extender(recorder, mirror.cluster, 0))
 
 
 def _as_everything(
-    settings: SchedulerSettings, mirror: Mirror, profile: Profile, leases: Leases, recorder: Recorder
+    settings: SchedulerSettings,
+    mirror: Mirror,
+    profile: Profile,
+    leases: Leases,
+    recorder: Recorder,
+    tasks: TaskRunner,
 ) -> _Role:
     cluster, server, counts = mirror.cluster, leases.server, Counts()
-    preemptor = Preemptor(settings, mirror, server, time.time)
+    events = EventRecorder(server, most_queued=_MOST_QUEUED_EVENTS)
+    events.start(tasks)
+    preemptor = Preemptor(settings, mirror, server, events, time.time)
     make = partial(
         Dispatcher, cluster, profile, options_of(settings), leases.planners, counts, preemptor.rules
     )
-    service = Service(cluster, leases, make, lambda: mirror.trouble)
+    service = Service(cluster, leases, make, lambda: mirror.trouble, events, tasks.pool("PodGroup status"))
     groups = Groups(
         server, cluster.gangs, asyncio.get_running_loop().call_soon_threadsafe, service.note_group
     )
@@ -136,7 +149,10 @@ def _as_everything(
         ]
 
     return _Role(
-        "kube-scheduler", handlers.routes(extender, recorder), [groups.run, service.run, waker.run], metrics
+        "kube-scheduler",
+        handlers.routes(extender, recorder),
+        [partial(groups.run, tasks), service.run, waker.run],
+        metrics,
     )
 
 

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import logging
 import os
-import signal
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry
 
 from nearfit.config.node import NodeSettings
 from nearfit.exporter.usage import Usage
@@ -18,7 +19,8 @@ from nearfit.host.sysfs import read_numa_nodes
 from nearfit.kube.pods import NodePods
 from nearfit.model.errors import NearfitError
 from nearfit.runtime import logs
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.metrics import process_registry
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +31,16 @@ _M_ARENA_MAX = -8
 class Sampling(NamedTuple):
     source: GpuSource
     usage: Usage
-    meters: Metrics
+    registry: CollectorRegistry
+    tasks: TaskRunner
 
 
 @contextlib.contextmanager
 def running(settings: NodeSettings) -> Iterator[Sampling]:
     """Sampling starts first, so that the probe loads NVML in its own process while this one loads gRPC."""
     logs.set_up(settings.log_level, settings.log_format)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: leave())
+    tasks = TaskRunner()
+    tasks.exit_on_signals()
     # A call must not queue behind a busy thread for Python's default of 5 ms a turn.
     sys.setswitchinterval(0.001)
     # By default glibc gives each thread a heap of its own, which never shrinks.
@@ -46,37 +49,34 @@ def running(settings: NodeSettings) -> Iterator[Sampling]:
     # The API client loads HTTP/2 support if it can, which takes over 1 MiB, and never uses it.
     sys.modules.setdefault("h2", None)  # type: ignore[arg-type]
     try:
-        yield sample_gpus(settings)
+        yield sample_gpus(settings, tasks)
     except NearfitError as error:
         if settings.log_format != "json":
             raise
         log.critical("%s", error)
-        leave(1)
+        tasks.exit(1)
 
 
-def leave(status: int = 0) -> NoReturn:
-    """Waits for no thread: one may be stuck on a disk, and every write is safe to cut short."""
-    os._exit(status)
-
-
-def find_api(settings: NodeSettings, meters: Metrics) -> NodePods | None:
+def find_api(settings: NodeSettings, registry: CollectorRegistry | None = None) -> NodePods | None:
     api = None
     if settings.api_server == "auto":
-        api = NodePods.find(os.environ, meters, settings.log_root, settings.pod_labels)
+        api = NodePods.find(os.environ, registry, settings.log_root, settings.pod_labels)
     if api is None and settings.pod_labels:
         log.warning("there is no API server, so --pod-labels has no effect")
     return api
 
 
-def sample_gpus(settings: NodeSettings) -> Sampling:
-    interval, meters = settings.sample_interval, Metrics()
+def sample_gpus(settings: NodeSettings, tasks: TaskRunner) -> Sampling:
+    interval, registry = settings.sample_interval, process_registry()
     source = GpuSource(interval)
     if settings.gpu_backend == "nvml":
-        source = NvmlGpus(interval, profiling=settings.dcgm_names, roots=settings.driver_roots, meters=meters)
+        source = NvmlGpus(
+            interval, profiling=settings.dcgm_names, roots=settings.driver_roots, registry=registry
+        )
     elif settings.gpu_backend == "simulated":
         nodes = [node.id for node in read_numa_nodes(settings.sys_root) if node.cpus]
         source = SimulatedGpus(interval, settings.simulated_gpus, nodes, settings.proc_root)
     usage = Usage(settings.proc_root, interval)
     source.on_reading = usage.observe
-    source.start()
-    return Sampling(source, usage, meters)
+    source.start(tasks)
+    return Sampling(source, usage, registry, tasks)

@@ -30,7 +30,7 @@ def fetch_report(state_dir: Path, log_root: Path) -> Report:
             f"no node keeps its state in {state_dir}. Start 'nearfit node', or set --state-dir."
         )
     warning = f"The plugin {cause}. This is its last checkpoint."
-    return report(state, read_names(log_root), [warning, *state.overbookings()], None)
+    return report(state, read_names(log_root), [warning, *state.overcommitments()], None)
 
 
 def show_status(settings: HostSettings, *, as_json: bool) -> None:

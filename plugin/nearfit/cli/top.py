@@ -18,6 +18,7 @@ from nearfit.config.node import NodeSettings
 from nearfit.exporter.routes import Top, top
 from nearfit.model.errors import NearfitError
 from nearfit.runtime.http import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
+from nearfit.runtime.tasks import TaskRunner
 
 _WAIT_FOR_SAMPLES = 5
 
@@ -42,10 +43,10 @@ def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
     from nearfit.cli.exporter import watch_alone
 
     logging.disable()
-    source, usage, _ = service.sample_gpus(settings)
-    collector = watch_alone(settings, source, usage, None)
+    sampling = service.sample_gpus(settings, TaskRunner())
+    collector = watch_alone(settings, sampling, None)
     absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
-    if not source.census.devices:
+    if not sampling.source.census.devices:
         raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
     while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.frame().gpus):

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nearfit.model.allocation import ContainerGpu
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names, PodName
-from nearfit.model.state import Holding, NodeState
+from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid
 
 
@@ -30,7 +31,7 @@ class Booking(NamedTuple):
     share: float
     """How much of the GPU it is charged for."""
     whole: bool = False
-    holding: Holding | None = None
+    holding: ContainerGpu | None = None
     """For a slice that this node granted."""
 
 
@@ -68,12 +69,12 @@ def _share(gpu: Gpu, memory: int, percent: int) -> float:
 def from_state(state: NodeState, names: Names) -> Bookings:
     found: dict[GpuUuid, dict[ContainerRef, Booking]] = {uuid: {} for uuid in state.machine.gpu}
     shares: dict[GpuUuid, dict[str, float]] = {uuid: {} for uuid in found}
-    for held in state.holdings():
+    for held in state.container_gpus():
         if not (gpu := state.machine.gpu.get(held.gpu)):
             continue
         booking = whole(gpu)
         if not held.whole:
-            load = state.pods[held.pod].loads[held.gpu]
+            load = state.of(held.source)[held.pod].loads[held.gpu]
             shares[held.gpu][held.pod] = _share(gpu, load.memory, load.percent)
             share = _share(gpu, held.memory, held.percent)
             booking = Booking(held.memory, held.percent / WHOLE_PERCENT, share, holding=held)

@@ -3,24 +3,26 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Protocol
 
-from nearfit.config.node import NodeSettings
+from nearfit.config.exporter import ExporterSettings
 from nearfit.exporter.accounts import UsageCounters
 from nearfit.exporter.bookings import Booking, Bookings, ContainerRef
 from nearfit.exporter.pages import NumaStats
 from nearfit.exporter.snapshot import GpuSnapshot, NumaSnapshot, PodUsage, QrmRow, Row, Snapshot, join
 from nearfit.exporter.usage import GpuUse, Usage
-from nearfit.host.gpus import IMPOSSIBLE, GpuSource, Reading
+from nearfit.host.gpus import IMPOSSIBLE, GpuSource
 from nearfit.host.pod_logs import ContainerNameCache
 from nearfit.kube.pods import NodePods
-from nearfit.model.limits import InForce, Limit, Watchdog
+from nearfit.model.allocation import QRM, SLICES
+from nearfit.model.limits import InForce, Limit, ShareSample
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names
-from nearfit.model.state import Holding, NodeState
+from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid, as_ranges
-from nearfit.placement.qrm.sets import Sets
+from nearfit.placement.qrm.sets import Sets, entries_of
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,8 @@ class View(Protocol):
     def has_node_state(self) -> bool: ...
     def state(self) -> NodeState: ...
     def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings: ...
-    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce: ...
-    def can_evict(self, pod: PodUid) -> bool: ...
+    def in_force(self, sample: ShareSample) -> InForce: ...
+    def overruns(self) -> Set[tuple[GpuUuid, ContainerRef]]: ...
     def sources(self) -> Mapping[str, bool]: ...
     def warnings(self) -> Iterable[str]: ...
 
@@ -54,21 +56,21 @@ def _is_watched(row: Row, booking: Booking, use: GpuUse | None) -> bool:
 
 class Collector:
     def __init__(
-        self, settings: NodeSettings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
+        self, settings: ExporterSettings, source: GpuSource, usage: Usage, view: View, api: NodePods | None
     ) -> None:
         self._settings, self._source, self._usage, self._view, self._api = settings, source, usage, view, api
         self._names = ContainerNameCache(settings.log_root)
         self._pages = NumaStats(settings.cgroup_root, settings.sample_interval)
         self._accounts: dict[GpuUuid, UsageCounters] = {}
-        self._watchdog: Watchdog[tuple[GpuUuid, ContainerRef]] = Watchdog(
-            settings.overrun_grace, usage.fresh_for
-        )
+        self.subscribers: list[Callable[[Snapshot], None]] = []
+        """Each gets every new snapshot, on the collector's thread."""
         self._pods_from: tuple[object, ...] = ()
         self._wake, self._done = threading.Event(), threading.Condition()
         self._measure()
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="monitor", daemon=True).start()
+    def start(self, tasks: TaskRunner) -> None:
+        tasks.on_stop(self._wake.set)
+        tasks.start("collector", lambda: self._run(tasks))
 
     def frame(self) -> Snapshot:
         """The latest. If the books have changed since, it waits a moment for one that shows that."""
@@ -83,9 +85,9 @@ class Collector:
         silent = time.monotonic() - self._measured
         return [f"the metrics have not been updated for {silent:.0f} s"] if silent > _STUCK_SECONDS else []
 
-    def _run(self) -> None:
+    def _run(self, tasks: TaskRunner) -> None:
         period = min(self._settings.sample_interval, _LONGEST_PERIOD)
-        while True:
+        while tasks.is_running:
             self._wake.wait(period - (time.monotonic() - _AFTER_THE_BEAT * period) % period)
             self._wake.clear()
             try:
@@ -99,7 +101,6 @@ class Collector:
         self._pages.look()
         bookings = self._view.bookings(state, names, None if self._pages.error else self._pages.live.keys())
         gpus = [self._gpu(gpu, state, bookings, names, now) for gpu in state.machine.gpus]
-        self._watch(gpus)
         sources = {
             "gpus": census.complete,
             "cgroups": not self._pages.error,
@@ -121,6 +122,8 @@ class Collector:
         with self._done:
             self._state, self._measured = state, now
             self._done.notify_all()
+        for subscriber in self.subscribers:
+            subscriber(self._frame)
 
     def _gpu(self, gpu: Gpu, state: NodeState, bookings: Bookings, names: Names, now: float) -> GpuSnapshot:
         latest = self._usage.latest.get(gpu.uuid)
@@ -131,8 +134,10 @@ class Collector:
         self._accounts[gpu.uuid].charge(rows, use, names, now)
         for row in rows:
             if booking := booked.get(row.who):
-                row.limits = self._limits(row, booking, use)
-                row.overrun = False if _is_watched(row, booking, use) else None
+                is_measured = _is_watched(row, booking, use)
+                row.limits = self._limits(row, booking, use, is_measured)
+                if is_measured:
+                    row.overrun = row.is_over and (gpu.uuid, row.who) in self._view.overruns()
         frame = GpuSnapshot(gpu, rows, *self._assigned(gpu, state, bookings))
         frame.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
         if (device := self._source.census.devices.get(gpu.index)) and device.uuid == gpu.uuid:
@@ -147,7 +152,7 @@ class Collector:
     def _assigned(self, gpu: Gpu, state: NodeState, bookings: Bookings) -> tuple[int | None, float | None]:
         sized = gpu.memory is not None or gpu.allocatable > 0
         if self._view.has_node_state:
-            load = state.booked(gpu.uuid)
+            load = state.allocated(gpu.uuid)
             return load.memory if sized else None, load.percent / WHOLE_PERCENT
         booked = bookings.on_gpu.get(gpu.uuid, {}).values()
         share = min(1, sum(booking.share for booking in booked))
@@ -155,27 +160,13 @@ class Collector:
             return None, None
         return gpu.allocatable * any(booking.whole for booking in booked) if sized else None, share
 
-    def _limits(self, row: Row, booking: Booking, use: GpuUse | None) -> InForce:
+    def _limits(self, row: Row, booking: Booking, use: GpuUse | None, is_measured: bool) -> InForce:
         if booking.whole:
             return InForce(Limit.DEVICE, Limit.DEVICE)
         if booking.holding is None or use is None:
             return InForce()
         all_mps = bool(row.processes) and all(process.mps for process in row.processes)
-        found = self._view.in_force(booking.holding, use.reading, all_mps)
-        if found.memory is Limit.NONE and _is_watched(row, booking, use):
-            evicts = self._view.can_evict(booking.holding.pod)
-            return InForce.of(Limit.EVICTION if evicts else Limit.WATCHDOG, found.compute)
-        return found
-
-    def _watch(self, gpus: list[GpuSnapshot]) -> None:
-        over = {
-            (frame.gpu.uuid, row.who): (row, frame.taken or 0)
-            for frame in gpus
-            for row in frame.rows
-            if row.overrun is not None and row.is_over
-        }
-        for key in self._watchdog.overruns({key: taken for key, (_, taken) in over.items()}):
-            over[key][0].overrun = True
+        return self._view.in_force(ShareSample(booking.holding, use.reading.caps, all_mps, is_measured))
 
     def _numa(self, state: NodeState) -> list[NumaSnapshot]:
         frames = []
@@ -192,7 +183,7 @@ class Collector:
         """Those that hold or use something of ours."""
         containers = (*(row.who for frame in gpus for row in frame.rows), *bookings.opaque)
         pods = dict.fromkeys(
-            [*state.pods, *state.qrm, *(PodUid(who.pod_uid) for who in containers if who.pod_uid)]
+            [*state.of(SLICES), *state.of(QRM), *(PodUid(who.pod_uid) for who in containers if who.pod_uid)]
         )
         used, keys = self._pages.used(pods), self._settings.pod_labels
         inputs = state, names, pods, used, self._api and keys and list(map(self._api.get, pods))
@@ -202,7 +193,7 @@ class Collector:
         shown = {node.id for node in state.machine.numa if node.has_host_memory}
         frames, sets = [], Sets(state)
         for pod in pods:
-            who, entries = ContainerRef.of(pod, "", names), state.qrm.get(pod, {})
+            who, entries = ContainerRef.of(pod, "", names), entries_of(state, pod)
             for entry in () if who.pod else entries.values():
                 who = who._replace(namespace=entry.namespace, pod=entry.pod_name)
             seen = self._api.get(pod) if self._api and keys else None

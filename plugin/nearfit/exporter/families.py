@@ -54,46 +54,6 @@ NUMA = {
 }
 
 # Each with the field of the meters that holds it, and its labels.
-OWN = {
-    "kubelet_calls_total": ("calls", ("resource", "method", "code"), "The kubelet's calls, by gRPC status."),
-    "kubelet_call_duration_seconds": ("call_times", ("resource", "method"), "How long each took to answer."),
-    "kubelet_registrations_total": (
-        "registrations",
-        ("resource",),
-        "Times that the resource was registered.",
-    ),
-    "kubelet_watchers": (
-        "watchers",
-        ("resource",),
-        "Its open device lists, or QRM callers; 0 if no kubelet watches.",
-    ),
-    "checkpoint_writes_total": ("writes", ("result",), "Writes of the checkpoint, as ok or error."),
-    "checkpoint_write_duration_seconds": ("write_times", (), "How long each took, with its syncs."),
-    "reconcile_duration_seconds": (
-        "reconcile_times",
-        (),
-        "How long each check of the books against the node took.",
-    ),
-    "nvml_sample_duration_seconds": (
-        "sample_times",
-        (),
-        "How long the driver took over each sample of a GPU.",
-    ),
-    "nvml_starts_total": ("nvml_starts", (), "Times that the NVML process was started."),
-    "api_requests_total": (
-        "api_requests",
-        ("request", "code"),
-        "Requests to the API server, by HTTP status or error.",
-    ),
-    "events_dropped_total": ("dropped_events", (), "Events that were rejected, or found the queue full."),
-    "page_migrations_total": (
-        "migrations",
-        ("result",),
-        "Times that a container's pages were moved, as ok or error.",
-    ),
-    "placement_evictions_total": ("placement_evictions", (), "Pods evicted after --placement-timeout."),
-}
-
 HELP = {
     "gpu_info": "1 for each GPU, with its model, driver, bus id, NUMA node, MIG mode and pool.",
     "gpu_memory_total_bytes": "The GPU's memory.",
@@ -120,7 +80,4 @@ HELP = {
     "source_up": "1 if this source of facts is working, else 0.",
     "node_warnings": "Problems that 'nearfit status' and 'nearfit top' list.",
     "pods_waiting": "Pods on this node that wait for a grant.",
-    "overrun_evictions_total": "Pods evicted for an overrun.",
-    "build_info": "1, with nearfit's version.",
-    **{name: text for name, (_, _, text) in OWN.items()},
 }

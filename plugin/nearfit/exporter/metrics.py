@@ -12,10 +12,9 @@ from nearfit.runtime.exposition import Sample, column, escape, family, labels
 _Family = tuple[str, Iterable[Sample]]
 
 
-def render(frame: Snapshot, evictions: int | None = None) -> list[str]:
+def render(frame: Snapshot) -> list[str]:
     gpus = [(labels(gpu=found.gpu.index, uuid=found.gpu.uuid), found) for found in frame.gpus]
     families = [*_devices(frame, gpus), *_health(frame, gpus), *_memory(frame)]
-    families.append(("overrun_evictions_total", [("", evictions)]))
     pieces = []
     for name, samples in families:
         pieces += family(f"nearfit_{name}", HELP[name], samples)

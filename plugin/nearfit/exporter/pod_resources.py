@@ -19,6 +19,7 @@ from nearfit.host.files import grpc_address
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.pod_names import Names, PodName
 from nearfit.model.units import MIB, GpuUuid, PodUid
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +69,12 @@ class PodResources:
         self.error = "not asked yet"
         self.asked = threading.Event()
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="pod-resources", daemon=True).start()
+    def start(self, tasks: TaskRunner) -> None:
+        tasks.on_stop(self._changed.set)
+        tasks.start("pod resources", lambda: self._run(tasks))
 
-    def _run(self) -> None:
-        while True:
+    def _run(self, tasks: TaskRunner) -> None:
+        while tasks.is_running:
             self._changed.clear()
             try:
                 self._listing, self.error = self._ask(), ""
@@ -82,8 +84,7 @@ class PodResources:
                     log.warning("%s", cause)
                 self.error = cause
             self.asked.set()
-            time.sleep(_SHORTEST_PAUSE)
-            if not self.error:
+            if tasks.sleep(_SHORTEST_PAUSE) and not self.error:
                 self._changed.wait(_USUAL_PAUSE - _SHORTEST_PAUSE)
 
     def _ask(self) -> _Listing:

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from prometheus_client import CollectorRegistry
 
 from nearfit.config.exporter import ExporterSettings
-from nearfit.exporter import dcgm, metrics, own
+from nearfit.exporter import dcgm, metrics
 from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
 from nearfit.host.procfs import process_name
 from nearfit.runtime.exposition import CONTENT_TYPE
 from nearfit.runtime.http import Page
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.metrics import render
 
 MOST_PROCESSES = 20
 _MOST_NAMES = 500
@@ -45,14 +46,13 @@ def top_route(frame: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Pa
 def metrics_route(
     settings: ExporterSettings,
     frame: Callable[[], Snapshot],
-    meters: Metrics,
-    evictions: Callable[[], int | None] = lambda: None,
+    registry: CollectorRegistry,
 ) -> Callable[[], Page]:
     hostname = os.environ.get("NODE_NAME") or socket.gethostname()
 
     def answer() -> Page:
         now = frame()
-        pieces = metrics.render(now, evictions()) + own.render(meters)
+        pieces = [*metrics.render(now), render(registry)[0].decode()]
         pieces += dcgm.render(now, hostname) if settings.dcgm_names else []
         return Page("".join(pieces).encode(), CONTENT_TYPE)
 

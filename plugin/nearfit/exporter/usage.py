@@ -76,12 +76,16 @@ def _without_false_idleness(by_owner: dict[Owner, list[Process]]) -> dict[Owner,
     }
 
 
+def fresh_for(interval: float) -> float:
+    """After this many seconds, a reading must not pass for a current one."""
+    return 2 * interval + 3
+
+
 class Usage:
     """Resolves each reading as it arrives, which leaves a PID little time to change hands."""
 
     def __init__(self, proc_root: Path, interval: float) -> None:
-        self.fresh_for = 2 * interval + 3
-        """After this many seconds, a reading must not pass for a current one."""
+        self.fresh_for = fresh_for(interval)
         self.latest: Mapping[GpuUuid, GpuUse] = {}
         self._proc_root = proc_root
         self._resolvers: dict[GpuUuid, _Resolver] = {}

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nearfit.exporter.bookings import Bookings, from_state
-from nearfit.host.gpus import Reading
+from nearfit.exporter.bookings import Bookings, ContainerRef, from_state
 from nearfit.host.inventory import Inventory
 from nearfit.model.errors import NearfitError
-from nearfit.model.limits import InForce
+from nearfit.model.limits import InForce, ShareSample
 from nearfit.model.pod_names import Names
-from nearfit.model.state import Holding, NodeState
-from nearfit.model.units import PodUid
+from nearfit.model.state import NodeState
+from nearfit.model.units import GpuUuid, PodUid
 
 if TYPE_CHECKING:
     from nearfit.exporter.pod_resources import PodResources
@@ -35,8 +34,8 @@ class NodeStateView:
     """Inside `nearfit node`."""
 
     state: Callable[[], NodeState]
-    in_force: Callable[[Holding, Reading, bool], InForce]
-    can_evict: Callable[[PodUid], bool]
+    in_force: Callable[[ShareSample], InForce]
+    overruns: Callable[[], Set[tuple[GpuUuid, ContainerRef]]]
     warnings: Callable[[], Iterable[str]]
     has_node_state: bool = True
     _memo: _Memo = field(default_factory=_Memo)
@@ -70,11 +69,11 @@ class OtherPluginsView:
         inputs = (state.machine, names, None if live is None else set(live), self._kubelet.version)
         return self._memo.get(inputs, lambda: self._kubelet.bookings(state.machine, names, live))
 
-    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
+    def in_force(self, sample: ShareSample) -> InForce:
         return InForce()
 
-    def can_evict(self, pod: PodUid) -> bool:
-        return False
+    def overruns(self) -> Set[tuple[GpuUuid, ContainerRef]]:
+        return frozenset()
 
     def sources(self) -> Mapping[str, bool]:
         return {"pod_resources": not self._kubelet.error}

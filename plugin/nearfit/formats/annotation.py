@@ -1,13 +1,15 @@
 """A node's books as it publishes them. docs/scheduler.md describes the format."""
 
+from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 import msgspec
 
+from nearfit.formats.owners import owner_key, parse_owner
+from nearfit.model.allocation import QRM, Allocation, DeviceShare, Owner
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
-from nearfit.model.qrm import Entry, Level, Role
-from nearfit.model.state import Allocation, DeviceShare, NodeState, WholeGrant
+from nearfit.model.state import NodeState, by_source
 from nearfit.model.units import LARGEST_QUANTITY, GpuUuid, NumaId, PodUid
 
 FORMAT = 1
@@ -68,8 +70,8 @@ class _Annotation(msgspec.Struct, omit_defaults=True):
     version: int
     time: int
     machine: msgspec.Raw
-    pods: dict[PodUid, _Pod] = {}
-    whole: list[tuple[PodUid, tuple[GpuUuid, ...]]] = []
+    pods: dict[str, _Pod] = {}
+    whole: list[tuple[str, tuple[GpuUuid, ...]]] = []
     qrm: dict[PodUid, _Bound] = {}
     unaccounted: list[PodUid] = []
     unbooked: Annotated[dict[GpuUuid, _Bytes], msgspec.Meta(max_length=MOST_GPUS)] = {}
@@ -96,23 +98,22 @@ def encode(state: NodeState, now: float) -> str:
         for g in machine.gpus
     ]
     numa = [_Numa(n.id, n.allocatable, dict(n.distances), n.has_host_memory) for n in machine.numa]
-    pods = {
-        uid: _Pod(
-            [_Slice(s.container, s.gpus, s.memory, s.percent) for s in allocation.slices],
-            dict(allocation.numa),
-            list(map(sorted, allocation.concurrency_groups))
-            if len(allocation.concurrency_groups) > 1
-            else [],
-        )
-        for uid, allocation in state.pods.items()
-    }
+    pods, whole, bound = {}, [], {}
+    for allocation in state.all_allocations():
+        key, groups = owner_key(allocation.source, allocation.pod), allocation.sorted_groups
+        slices = [_Slice(s.container, s.gpus, s.memory, s.percent) for s in allocation.devices if not s.whole]
+        whole += [(key, share.gpus) for share in allocation.devices if share.whole]
+        if allocation.source == QRM and allocation.numa:
+            bound[allocation.pod] = _Bound(dict(allocation.numa), allocation.exclusive_numa)
+        elif slices or allocation.numa:
+            pods[key] = _Pod(slices, dict(allocation.numa), groups if len(groups) > 1 else [])
     found = _Annotation(
         FORMAT,
         int(now),
         msgspec.Raw(msgspec.json.encode(_Machine(gpus, numa, machine.complete))),
         pods,
-        [(held.pod, held.gpus) for held in state.whole],
-        {uid: _Bound(entry.charges, entry.exclusive) for uid, entry in state.qrm_holders.items()},
+        whole,
+        bound,
         sorted(state.unaccounted),
         dict(state.unallocated_use),
     )
@@ -133,29 +134,29 @@ def decode(text: str) -> Published:
         machine = _machine(msgspec.json.decode(found.machine, type=_Machine))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise NearfitError(f"its books are malformed: {str(error)[:100]}") from None
-    pods = {
-        uid: Allocation(
-            uid,
-            tuple(DeviceShare(s.container, s.gpus, s.memory, s.percent) for s in pod.slices),
-            pod.numa,
-            tuple(map(frozenset, pod.phases)),
-        )
-        for uid, pod in found.pods.items()
-    }
-    qrm = {
-        uid: {"": Entry("", "", Role.MAIN, Level.DEDICATED, True, bound.exclusive, charges=bound.numa)}
-        for uid, bound in found.qrm.items()
-    }
-    whole = tuple(WholeGrant(uid, "", gpus) for uid, gpus in found.whole)
     state = NodeState(
         machine,
-        pods,
-        whole,
+        by_source(_allocations(found)),
         unaccounted=frozenset(found.unaccounted),
-        qrm=qrm,
         unallocated_use=found.unbooked,
     )
     return Published(state, min(max(found.time, 0), LARGEST_QUANTITY))
+
+
+def _allocations(found: _Annotation) -> Iterator[Allocation]:
+    # The annotation does not name the containers that hold whole GPUs.
+    whole: dict[Owner, list[DeviceShare]] = {}
+    for key, gpus in found.whole:
+        whole.setdefault(parse_owner(key, whole=True), []).append(DeviceShare.of_whole("", gpus))
+    for key, pod in found.pods.items():
+        source, uid = owner = parse_owner(key)
+        shares = [DeviceShare(s.container, s.gpus, s.memory, s.percent) for s in pod.slices]
+        groups = tuple(map(frozenset, pod.phases))
+        yield Allocation(uid, (*shares, *whole.pop(owner, ())), pod.numa, groups, source=source)
+    for (source, uid), shares in whole.items():
+        yield Allocation(uid, tuple(shares), source=source)
+    for uid, bound in found.qrm.items():
+        yield Allocation(uid, numa=bound.numa, source=QRM, exclusive_numa=bound.exclusive)
 
 
 def _machine(found: _Machine) -> Machine:

@@ -3,15 +3,17 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
 
 from nearfit.formats import checkpoint_qrm
+from nearfit.formats.owners import owner_key, parse_owner
+from nearfit.model.allocation import QRM, Allocation, DeviceShare, Owner
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
-from nearfit.model.state import Allocation, DeviceShare, NodeState, WholeGrant
+from nearfit.model.state import NodeState, by_source
 from nearfit.model.units import GpuUuid, NumaId, PodUid
 
 FORMAT = 1
@@ -39,11 +41,11 @@ class _Numa(msgspec.Struct):
     allocatable: _Amount
     allocated: _Amount
     free: _Amount
-    pods: dict[PodUid, _Amount]
+    pods: dict[str, _Amount]
 
 
 class _Grant(msgspec.Struct, gc=False):
-    pod_uid: PodUid
+    pod_uid: str
     container: str
     memory: _Amount
     percent: _Amount
@@ -85,7 +87,7 @@ class _File(msgspec.Struct, omit_defaults=True):
     checksum: str
     numa: list[_Numa]
     gpus: list[_Gpu]
-    pods: dict[PodUid, _Pod]
+    pods: dict[str, _Pod]
     waiting: list[_Waiter]
     unaccounted: list[PodUid]
     boot_id: str = ""
@@ -94,32 +96,32 @@ class _File(msgspec.Struct, omit_defaults=True):
 
 
 def encode(state: NodeState) -> bytes:
-    pods = {whole.pod: _Pod(whole.boot_id, []) for whole in state.whole}
-    pods |= {
-        uid: _Pod(allocation.boot_id, allocation.sorted_groups) for uid, allocation in state.pods.items()
-    }
+    # A pod with both whole GPUs and slices has one record, which is that of its slices.
+    sources = (found for source, found in reversed(list(state.allocations.items())) if source != QRM)
+    owned = {owner_key(found.source, uid): found for some in sources for uid, found in some.items()}
+    pods = {key: _Pod(found.boot_id, found.sorted_groups) for key, found in owned.items()}
     file = _File(
         FORMAT,
         POLICY,
         f"sha256:{_BLANK.decode()}",
-        _numa_records(state),
+        _numa_records(state, owned),
         _gpu_records(state),
         pods,
         [_Waiter(pod, reason) for pod, reason in state.waiting.items()],
         sorted(state.unaccounted),
         state.boot_id,
-        checkpoint_qrm.store(state.qrm),
+        checkpoint_qrm.store(state.of(QRM)),
         state.imported,
     )
     blank = msgspec.json.encode(file) + b"\n"
     return blank.replace(_BLANK, hashlib.sha256(blank).hexdigest().encode(), 1)
 
 
-def _numa_records(state: NodeState) -> list[_Numa]:
+def _numa_records(state: NodeState, owned: Mapping[str, Allocation]) -> list[_Numa]:
     records = []
     for id_, allocated in state.numa_assigned.items():
         node = state.machine.node.get(id_) or NumaNode(id_, 0, frozenset())
-        pods = {uid: allocation.numa[id_] for uid, allocation in state.pods.items() if id_ in allocation.numa}
+        pods = {key: found.numa[id_] for key, found in owned.items() if id_ in found.numa}
         sizes = (node.total, node.hugepages, node.reserved, node.allocatable)
         records.append(_Numa(id_, *sizes, allocated, state.numa_free.get(id_, 0), pods))
     return records
@@ -127,8 +129,8 @@ def _numa_records(state: NodeState) -> list[_Numa]:
 
 def _gpu_records(state: NodeState) -> list[_Gpu]:
     grants = defaultdict[GpuUuid, list[_Grant]](list, {uuid: [] for uuid in state.machine.gpu})
-    for pod, container, uuid, memory, percent, whole in state.holdings():
-        grants[uuid].append(_Grant(pod, container, memory, percent, whole))
+    for source, pod, container, uuid, memory, percent, whole in state.container_gpus():
+        grants[uuid].append(_Grant(owner_key(source, pod), container, memory, percent, whole))
     gpus = (state.machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0, pool=Pool.NONE) for uuid in grants)
     return [
         _Gpu(
@@ -173,44 +175,32 @@ def _verify(content: bytes) -> None:
 
 
 def _state(file: _File) -> NodeState:
-    held: dict[tuple[PodUid, str], tuple[_Grant, list[GpuUuid]]] = {}
-    for gpu in file.gpus:
-        for allocation in gpu.grants:
-            held.setdefault((allocation.pod_uid, allocation.container), (allocation, []))[1].append(gpu.uuid)
-    slices: dict[PodUid, list[DeviceShare]] = {}
-    whole = []
-    for (pod, container), (allocation, gpus) in held.items():
-        if allocation.whole:
-            whole.append(WholeGrant(pod, container, tuple(sorted(gpus)), file.pods[pod].boot_id))
-        else:
-            slices.setdefault(pod, []).append(
-                DeviceShare(container, tuple(gpus), allocation.memory, allocation.percent)
-            )
-    pins: dict[PodUid, dict[NumaId, int]] = {}
-    for node in file.numa:
-        for pod, size in node.pods.items():
-            pins.setdefault(pod, {})[node.id] = size
-    pods = {
-        pod: Allocation(
-            pod,
-            tuple(slices.get(pod, ())),
-            pins.get(pod, {}),
-            tuple(map(frozenset, file.pods[pod].phases)),
-            file.pods[pod].boot_id,
-        )
-        for pod in {**slices, **pins}
-    }
+    allocations = by_source([*_allocations(file), *checkpoint_qrm.restore(file.qrm)])
     waiting = {waiter.pod_uid: waiter.reason for waiter in file.waiting}
     return NodeState(
-        _machine(file),
-        pods,
-        tuple(sorted(whole)),
-        waiting,
-        frozenset(file.unaccounted),
-        file.boot_id,
-        checkpoint_qrm.restore(file.qrm),
-        file.imported,
+        _machine(file), allocations, waiting, frozenset(file.unaccounted), file.boot_id, file.imported
     )
+
+
+def _allocations(file: _File) -> Iterator[Allocation]:
+    held: dict[tuple[str, str], tuple[_Grant, list[GpuUuid]]] = {}
+    for gpu in file.gpus:
+        for grant in gpu.grants:
+            held.setdefault((grant.pod_uid, grant.container), (grant, []))[1].append(gpu.uuid)
+    devices = defaultdict[Owner, list[DeviceShare]](list)
+    for (key, container), (grant, gpus) in held.items():
+        share = DeviceShare(container, tuple(gpus), grant.memory, grant.percent)
+        devices[parse_owner(key, whole=grant.whole)].append(
+            DeviceShare.of_whole(container, sorted(gpus)) if grant.whole else share
+        )
+    numa = defaultdict[Owner, dict[NumaId, int]](dict)
+    for node in file.numa:
+        for key, size in node.pods.items():
+            numa[parse_owner(key)][node.id] = size
+    for owner in {**devices, **numa}:
+        pod = file.pods[owner_key(*owner)]
+        groups = tuple(map(frozenset, pod.phases))
+        yield Allocation(owner.uid, tuple(devices[owner]), numa[owner], groups, pod.boot_id, owner.source)
 
 
 def _machine(file: _File) -> Machine:

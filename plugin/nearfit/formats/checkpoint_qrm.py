@@ -6,7 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from nearfit.model.qrm import Entries, Entry, Knob, Level, Role
+from nearfit.model.allocation import Allocation
+from nearfit.model.qrm import Entry, Knob, Level, Role
 from nearfit.model.units import NumaId, PodUid
 
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -35,17 +36,19 @@ class _Entry(msgspec.Struct, omit_defaults=True):
 Stored = dict[PodUid, dict[str, _Entry]]
 
 
-def store(qrm: Mapping[PodUid, Entries]) -> Stored:
-    return msgspec.convert(qrm, Stored, from_attributes=True)
+def store(allocations: Mapping[PodUid, Allocation]) -> Stored:
+    return msgspec.convert(
+        {pod: found.qrm for pod, found in allocations.items()}, Stored, from_attributes=True
+    )
 
 
-def restore(stored: Stored) -> dict[PodUid, Entries]:
+def restore(stored: Stored) -> list[Allocation]:
     def entry(found: _Entry) -> Entry:
         knobs = {name: Knob(**msgspec.structs.asdict(knob)) for name, knob in found.knobs.items()}
         return replace(Entry(**msgspec.structs.asdict(found)), knobs=knobs)
 
-    return {
-        pod: {name: entry(found) for name, found in entries.items()}
+    return [
+        Allocation.of_qrm(pod, {name: entry(found) for name, found in entries.items()})
         for pod, entries in stored.items()
         if entries
-    }
+    ]

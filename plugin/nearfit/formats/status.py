@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from nearfit.model.allocation import QRM
 from nearfit.model.limits import InForce
 from nearfit.model.pod_names import Names, PodName
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, NumaId, PodUid
-from nearfit.placement.qrm.sets import Sets
+from nearfit.placement.qrm.sets import Sets, entries_of
 
 
 class GpuRow(msgspec.Struct):
@@ -89,7 +90,7 @@ def report(
     """`limits` is by pod UID and container, and None if the plugin is not running."""
 
     def pod(uid: PodUid) -> tuple[PodUid, str, str]:
-        told = (PodName(entry.namespace, entry.pod_name) for entry in state.qrm.get(uid, {}).values())
+        told = (PodName(entry.namespace, entry.pod_name) for entry in entries_of(state, uid).values())
         return uid, *(names.pods.get(uid) or next(told, PodName()))
 
     machine, sets = state.machine, Sets(state)
@@ -100,8 +101,8 @@ def report(
             numa=gpu.numa,
             memory_bytes=gpu.memory,
             allocatable_bytes=gpu.allocatable,
-            assigned_bytes=state.booked(gpu.uuid).memory,
-            assigned_percent=state.booked(gpu.uuid).percent,
+            assigned_bytes=state.allocated(gpu.uuid).memory,
+            assigned_percent=state.allocated(gpu.uuid).percent,
             healthy=not gpu.fault,
             name=gpu.name,
             pool=gpu.pool.value,
@@ -113,7 +114,7 @@ def report(
         for gpu in machine.gpus
     ]
     grants: dict[tuple[PodUid, str], GrantRow] = {}
-    for held in sorted(state.holdings(), key=lambda held: (held.pod, held.container)):
+    for held in sorted(state.container_gpus(), key=lambda held: (held.pod, held.container)):
         row = grants.setdefault(
             (held.pod, held.container), GrantRow(*pod(held.pod), held.container, held.whole, [])
         )
@@ -134,7 +135,7 @@ def report(
             QrmRow(
                 *pod(uid), name, e.level.value, e.binding, e.exclusive, sorted(sets.of(uid, e)), e.quantity
             )
-            for uid, entries in sorted(state.qrm.items())
-            for name, e in sorted(entries.items())
+            for uid, allocation in sorted(state.of(QRM).items())
+            for name, e in sorted(allocation.qrm.items())
         ],
     )

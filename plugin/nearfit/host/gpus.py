@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from nearfit.model.units import GpuUuid
+from nearfit.runtime.tasks import TaskRunner
 
 # Why a query fails.
 UNSUPPORTED, FAILED, IMPOSSIBLE = "unsupported", "error", "impossible"
@@ -109,13 +110,9 @@ class GpuSource:
         self.on_reading: Callable[[Reading], None] = lambda _: None
         self.settled = threading.Event()
         """Set once the first census is in, or has failed."""
-        self._stopping = threading.Event()
 
-    def start(self) -> None:
+    def start(self, tasks: TaskRunner) -> None:
         self._publish(DeviceInventory(count=0))
-
-    def stop(self) -> None:
-        self._stopping.set()
 
     def wait_until_read(self, patience: float) -> bool:
         """Whether each GPU of the first census got a reading in time. None is offered without one."""

@@ -1,5 +1,6 @@
 """Names for pod UIDs and container IDs, from where the kubelet keeps their logs."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -57,6 +58,14 @@ class ContainerNameCache:
 
 def read_names(log_root: Path) -> Names:
     return ContainerNameCache(log_root).read()
+
+
+def find_pod_name(log_root: Path, uid: str) -> PodName | None:
+    with contextlib.suppress(OSError):
+        for directory in os.listdir(log_root / "pods"):
+            if directory.endswith(uid) and (found := _parse_pod(directory)) and found[0] == uid:
+                return found[1]
+    return None
 
 
 def _parse_pod(directory: str) -> tuple[PodUid, PodName] | None:

@@ -1,16 +1,17 @@
 """GPUs that do not exist, for the demo and for clusters that have none."""
 
 import os
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from nearfit.host.cdi import GPU_UUIDS
 from nearfit.host.files import list_names
 from nearfit.host.gpus import Device, DeviceInventory, GpuSource, Process, Reading
 from nearfit.model.units import MIB, GpuUuid
+from nearfit.runtime.tasks import TaskRunner
 
 _DRIVER_RESERVE = 512 * MIB
 _PRETENDED_USE = 75
@@ -36,12 +37,12 @@ class SimulatedGpus(GpuSource):
             for index, size in enumerate(sizes)
         }
 
-    def start(self) -> None:
+    def start(self, tasks: TaskRunner) -> None:
         self._publish(DeviceInventory(len(self._devices), self._devices, driver="simulated"))
-        threading.Thread(target=self._run, name="simulated-gpus", daemon=True).start()
+        tasks.start("simulated GPUs", partial(self._run, tasks))
 
-    def _run(self) -> None:
-        while not self._stopping.is_set():
+    def _run(self, tasks: TaskRunner) -> None:
+        while tasks.is_running:
             users = list(self._users())
             for device in self._devices.values():
                 processes = tuple(process for gpus, process in users if device.uuid in gpus)
@@ -53,7 +54,7 @@ class SimulatedGpus(GpuSource):
                     "temperature_celsius": round(35 + 40 * busy),
                 }
                 self._record(Reading(device.uuid, time.monotonic(), values, processes))
-            self._stopping.wait(self.interval)
+            tasks.sleep(self.interval)
 
     def _users(self) -> Iterator[tuple[str, Process]]:
         """The first process of each container that was handed a slice."""

@@ -4,17 +4,21 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
+from prometheus_client import CollectorRegistry
 
-from nearfit.kube.client import ApiServer, Reflector
+from nearfit.kube.client import ApiServer
+from nearfit.kube.informer import Informer
+from nearfit.kube.objects import ObjectRef
 from nearfit.model import concurrency, names
 from nearfit.model.errors import NearfitError
 from nearfit.model.quantities import parse_quantity
 from nearfit.model.request import MOST_ANNOTATIONS
 from nearfit.model.units import PodUid
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.tasks import TaskRunner
 
 _MIRROR_OF = "kubernetes.io/config.mirror"
 
@@ -72,6 +76,10 @@ class Pod:
     mirror_of: str = ""
     """The UID of the static pod that it claims to mirror. Any pod's author can write this."""
 
+    @property
+    def reference(self) -> ObjectRef:
+        return ObjectRef(self.namespace, self.name, self.api_uid)
+
 
 def _parse(raw: msgspec.Raw, kept: Collection[str], kept_labels: Collection[str]) -> Pod:
     pod = msgspec.json.decode(raw, type=_Pod)
@@ -113,28 +121,25 @@ class NodePods:
         self.node_name = node_name
         self.kept_annotations: Collection[str] = ()
         self._log_root = log_root
-        self._pods: dict[str, Pod] = {}
-        self._mirrors: dict[str, Pod] = {}
-        """Both are by the UID that the API server gave, which no author can choose."""
-        self._reflector = Reflector(
+        # They are keyed by the UID that the API server gave, which no author can choose.
+        self._informer: Informer[str, Pod] = Informer(
             server,
             "/api/v1/pods",
-            f"spec.nodeName={node_name}",
             lambda raw: _parse(raw, self.kept_annotations, labels),
-            self._replace_all,
-            self._change,
+            attrgetter("api_uid"),
+            field_selector=f"spec.nodeName={node_name}",
         )
 
     @classmethod
     def find(
         cls,
         environ: Mapping[str, str],
-        meters: Metrics,
+        registry: CollectorRegistry | None = None,
         log_root: Path = Path("/var/log"),
         labels: Collection[str] = (),
     ) -> "NodePods | None":
         """None where there is no API server to ask. Of a pod's labels, it keeps only `labels`."""
-        server = ApiServer.find(environ, meters)
+        server = ApiServer.find(environ, registry)
         if server is None:
             return None
         if not environ.get("NODE_NAME"):
@@ -144,19 +149,34 @@ class NodePods:
             )
         return cls(server, environ["NODE_NAME"], log_root, labels)
 
-    def start(self) -> None:
-        self._reflector.start()
+    def start(self, tasks: TaskRunner) -> None:
+        self._informer.start(tasks)
 
     def get(self, uid: PodUid) -> Pod | None:
         """By the UID that the kubelet uses."""
-        return self._pods.get(uid) or self._mirror_of(uid)
+        pod = self._informer.items.get(uid)
+        return pod if pod and not pod.mirror_of else self._mirror_of(uid)
+
+    def reference(self, uid: PodUid) -> ObjectRef | None:
+        """None if there is no such pod. Raises NearfitError while that cannot be told."""
+        is_current = self.is_current
+        if pod := self.get(uid):
+            return pod.reference
+        if not is_current:
+            raise NearfitError("the API server has not listed the node's pods")
+        return None
+
+    def evictable(self, uid: PodUid) -> ObjectRef | None:
+        """None for an unknown pod, and for a static pod, whose eviction would only remove its mirror."""
+        pod = self.get(uid)
+        return pod.reference if pod and pod.api_uid == uid else None
 
     def _mirror_of(self, uid: PodUid) -> Pod | None:
         """A mirror counts only for the static pod of its own namespace and name, as the logs show them."""
         # A static pod's UID is a hash. Those that the API server gives have dashes.
         if "-" in uid:
             return None
-        for pod in list(self._mirrors.values()):
+        for pod in list(self._informer.items.values()):
             if pod.mirror_of == uid and os.path.isdir(
                 f"{self._log_root}/pods/{pod.namespace}_{pod.name}_{uid}"
             ):
@@ -165,20 +185,8 @@ class NodePods:
 
     @property
     def error(self) -> str:
-        return self._reflector.error
+        return self._informer.error
 
     @property
     def is_current(self) -> bool:
-        return self._reflector.is_current
-
-    def _replace_all(self, pods: list[Pod]) -> None:
-        self._pods = {pod.api_uid: pod for pod in pods if not pod.mirror_of}
-        self._mirrors = {pod.api_uid: pod for pod in pods if pod.mirror_of}
-
-    def _change(self, pod: Pod, deleted: bool) -> None:
-        # The API server lets nobody add, change or remove the annotation later.
-        known = self._mirrors if pod.mirror_of else self._pods
-        if deleted:
-            known.pop(pod.api_uid, None)
-        else:
-            known[pod.api_uid] = pod
+        return self._informer.is_current

@@ -1,8 +1,12 @@
 """The GPUs that a DRA driver advertises for one node, from its ResourceSlices."""
 
+from operator import itemgetter
+
 import msgspec
 
-from nearfit.kube.client import ApiServer, Reflector
+from nearfit.kube.client import ApiServer
+from nearfit.kube.informer import Informer
+from nearfit.runtime.tasks import TaskRunner
 
 _PATH = "/apis/resource.k8s.io/v1/resourceslices"
 
@@ -37,22 +41,13 @@ def _parse(raw: msgspec.Raw) -> tuple[str, list[str]]:
 
 class ResourceSlices:
     def __init__(self, server: ApiServer, node_name: str, driver: str) -> None:
-        self._slices: dict[str, list[str]] = {}
         selector = f"spec.nodeName={node_name},spec.driver={driver}"
-        self._reflector = Reflector(server, _PATH, selector, _parse, self._replace_all, self._change)
+        self._informer = Informer(server, _PATH, _parse, itemgetter(0), field_selector=selector)
 
-    def start(self) -> None:
-        self._reflector.start()
+    def start(self, tasks: TaskRunner) -> None:
+        self._informer.start(tasks)
 
     def uuids(self) -> set[str] | None:
         """None if some device does not name its GPU."""
-        found = set[str]().union(*self._slices.values())
+        found = {uuid for _, uuids in list(self._informer.items.values()) for uuid in uuids}
         return None if "" in found else found
-
-    def _replace_all(self, slices: list[tuple[str, list[str]]]) -> None:
-        self._slices = dict(slices)
-
-    def _change(self, found: tuple[str, list[str]], deleted: bool) -> None:
-        name, uuids = found
-        others = {key: value for key, value in self._slices.items() if key != name}
-        self._slices = others if deleted else others | {name: uuids}

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from grpc import StatusCode
 from grpc.aio import ServicerContext
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from nearfit.model.errors import NearfitError
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.metrics import DurationHistogram
 
 Context = ServicerContext[Any, Any]
 _Request = TypeVar("_Request")
@@ -20,9 +21,41 @@ class BadRequest(NearfitError):
     pass
 
 
+class KubeletMetrics:
+    """One for the process, shared by all of its resources."""
+
+    def __init__(self, registry: CollectorRegistry | None = None) -> None:
+        self.calls = Counter(
+            "nearfit_kubelet_calls",
+            "The kubelet's calls, by gRPC status.",
+            ["resource", "method", "code"],
+            registry=registry,
+        )
+        self.call_times = DurationHistogram(
+            "nearfit_kubelet_call_duration_seconds",
+            "How long each took to answer.",
+            ["resource", "method"],
+            registry=registry,
+        )
+        self.registrations = Counter(
+            "nearfit_kubelet_registrations",
+            "Times that the resource was registered.",
+            ["resource"],
+            registry=registry,
+        )
+        self.watchers = Gauge(
+            "nearfit_kubelet_watchers",
+            "Its open device lists, or QRM callers; 0 if no kubelet watches.",
+            ["resource"],
+            registry=registry,
+        )
+
+
 class Metered:
+    """A servicer whose methods are decorated with `call`."""
+
     resource: str
-    meters: Metrics
+    metrics: KubeletMetrics
     codes: Mapping[type[Exception], StatusCode]
     """Any other failure is FAILED_PRECONDITION."""
 
@@ -44,8 +77,10 @@ def call(
             code = self.codes.get(type(error), StatusCode.FAILED_PRECONDITION)
             await context.abort(code, f"nearfit: {error}")
         finally:
-            self.meters.calls[self.resource, method.__name__, code.name] += 1
-            self.meters.call_times.add((self.resource, method.__name__), time.perf_counter() - began)
+            self.metrics.calls.labels(self.resource, method.__name__, code.name).inc()
+            self.metrics.call_times.labels(self.resource, method.__name__).observe(
+                time.perf_counter() - began
+            )
         return reply
 
     return answer

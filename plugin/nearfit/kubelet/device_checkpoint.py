@@ -91,7 +91,7 @@ class DeviceCheckpoint:
         self._entries: dict[PodUid, list[_Entry]] = {}
         for entry in self._data.entries or ():
             self._entries.setdefault(entry.pod, []).append(entry)
-        self._claims: dict[PodUid, PodDevices] = {}
+        self._devices: dict[PodUid, PodDevices] = {}
 
     def _decode(self, content: bytes | msgspec.Raw, shape: Any) -> Any:
         try:
@@ -99,16 +99,16 @@ class DeviceCheckpoint:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise unknown_shape(self._path, error) from None
 
-    def claims(self, pod: PodUid) -> PodDevices:
+    def devices(self, pod: PodUid) -> PodDevices:
         if pod not in self._entries:
             return {}
-        if pod not in self._claims:
-            claims: dict[str, ContainerDevices] = {}
+        if pod not in self._devices:
+            devices: dict[str, ContainerDevices] = {}
             for entry in self._entries[pod]:
-                claim = claims.setdefault(entry.container, ContainerDevices())
-                claim.ids[entry.resource], claim.replies[entry.resource] = entry.ids, entry.reply or b""
-            self._claims[pod] = claims
-        return self._claims[pod]
+                held = devices.setdefault(entry.container, ContainerDevices())
+                held.ids[entry.resource], held.replies[entry.resource] = entry.ids, entry.reply or b""
+            self._devices[pod] = devices
+        return self._devices[pod]
 
     @property
     def pods(self) -> Set[PodUid]:

@@ -25,8 +25,7 @@ def with_memory(machine: Machine, nodes: Set[NumaId]) -> frozenset[NumaId]:
 
 def gpu_nodes(state: NodeState, pod: PodUid) -> GpuNodes:
     """Those of the pod's slices and whole GPUs."""
-    uuids = {uuid for allocation in state.whole if allocation.pod == pod for uuid in allocation.gpus}
-    uuids.update(state.pods[pod].loads if pod in state.pods else ())
+    uuids = {uuid for found in state.of_pod(pod) for share in found.devices for uuid in share.gpus}
     gpus = [state.machine.gpu[uuid] for uuid in uuids if uuid in state.machine.gpu]
     nodes = cpuless_nodes(state.machine)
     if not any(gpu.may_have_memory_node and gpu.memory_node is None for gpu in gpus):

@@ -6,6 +6,8 @@ from enum import StrEnum
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
+from nearfit.model.allocation import ContainerGpu
+
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -32,6 +34,25 @@ class InForce:
         return InForce(memory, compute)
 
 
+class ShareSample(NamedTuple):
+    """What one reading of a GPU says about a container's slice of it."""
+
+    share: ContainerGpu
+    caps: Mapping[str, int]
+    """The memory caps that the driver was seen to hold, by cgroup."""
+    all_mps: bool
+    """The container has processes, and MPS lists them all."""
+    is_measured: bool
+    """The container's memory use in this reading can be believed."""
+
+
+@cache
+def strongest(found: tuple[InForce, ...]) -> InForce:
+    order = list(Limit).index
+    memory = max((f.memory for f in found), key=order, default=Limit.NONE)
+    return InForce(memory, max((f.compute for f in found), key=order, default=Limit.NONE))
+
+
 def weakest(found: Iterable[InForce]) -> InForce:
     """A container on several GPUs is only as limited as on the worst of them."""
     each, order = list(found), list(Limit).index
@@ -43,7 +64,7 @@ class Excess(NamedTuple):
     last: float
 
 
-class Watchdog(Generic[_Key]):
+class OverrunDetector(Generic[_Key]):
     """An overrun is an excess seen in every sample for the whole grace. Any gap starts the count again."""
 
     def __init__(self, grace: float, longest_gap: float) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nearfit.model.state import Allocation
+from nearfit.model.allocation import Allocation
 from nearfit.model.units import GpuUuid, NumaId
 
 _LONGEST = 65_536
@@ -18,7 +18,7 @@ class Plan:
 
     @classmethod
     def of(cls, allocation: Allocation) -> "Plan":
-        return cls({held.container: held.gpus for held in allocation.slices}, allocation.numa)
+        return cls({held.container: held.gpus for held in allocation.devices}, allocation.numa)
 
 
 def write_plan(allocation: Allocation) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from nearfit.model import names
+from nearfit.model.allocation import SLICES, Source
 from nearfit.model.concurrency import ConcurrencyGroups, covering
 from nearfit.model.errors import NearfitError, closest, quote
 from nearfit.model.plan import Plan, read_plan
@@ -168,6 +169,7 @@ class PodRequest:
     cpu_nodes: frozenset[NumaId] = frozenset()
     """Where the pod's exclusive CPUs are."""
     fixed_by: str = "the kubelet's Memory Manager"
+    source: Source = SLICES
 
     def __post_init__(self) -> None:
         if len(self.containers) > MOST_CONTAINERS:

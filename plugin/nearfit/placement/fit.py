@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from nearfit.model.allocation import Allocation, Load
 from nearfit.model.request import PodRequest
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.state import NodeState
+from nearfit.model.units import WHOLE_PERCENT, in_gib
 from nearfit.placement.search import Finding, find_allocation
 from nearfit.placement.shortfall import shortfall
 
@@ -21,18 +23,18 @@ class Refusal:
 
 
 def place(state: NodeState, request: PodRequest) -> Allocation | Refusal:
-    """All of the pod or nothing. A pod that has a grant gets the same one again."""
-    if request.pod in state.pods:
-        return state.pods[request.pod]
+    """Places all of the pod or nothing. A pod that has an allocation gets the same one again."""
+    if existing := state.of(request.source).get(request.pod):
+        return existing
     if state.unaccounted:
         return Refusal(
             f"every record of what pod {min(state.unaccounted)} holds was lost, so nothing is known to be "
             "free until it ends or restarts"
         )
-    if nodes := state.qrm_nodes(request.pod):
-        # What it holds through QRM is its own to use.
-        state = replace(state, qrm={pod: entries for pod, entries in state.qrm.items() if pod != request.pod})
-        request = replace(request, fixed_nodes=nodes, fixed_by="QRM")
+    if bound := next((other for other in state.of_pod(request.pod) if other.numa), None):
+        # The memory that the pod holds through another API is its own to use, and fixes its NUMA nodes.
+        state = state.without([request.pod], bound.source)
+        request = replace(request, fixed_nodes=frozenset(bound.numa), fixed_by=bound.source)
     if request.options.plan:
         if allocation := find_allocation(state, request).allocation:
             return allocation
@@ -45,3 +47,27 @@ def place(state: NodeState, request: PodRequest) -> Allocation | Refusal:
     if find_allocation(empty, request) == Finding(None, gave_up=False):
         return Refusal(shortfall(empty, request), forever=True)
     return Refusal(shortfall(state, request))
+
+
+def check_room(state: NodeState, allocation: Allocation) -> Refusal | None:
+    """For a choice that was made elsewhere. What its owner holds already may stay, even if overcommitted."""
+    pod = allocation.pod
+    held = state.of(allocation.source).get(pod) or Allocation(pod)
+    grown = {node: size for node, size in allocation.numa.items() if size > held.numa.get(node, 0)}
+    devices = () if allocation.devices == held.devices else allocation.devices
+    if not grown and not devices:
+        return None
+    others = state.without([pod], allocation.source)
+    for uuid in (uuid for share in devices for uuid in share.gpus):
+        gpu = state.machine.gpu.get(uuid)
+        if gpu is None or gpu.unavailable:
+            return Refusal(
+                f"GPU {uuid} is out of use: {gpu.unavailable if gpu else 'the node does not have it'}"
+            )
+        load = allocation.loads.get(uuid) or Load.of_slice(gpu.allocatable, WHOLE_PERCENT)
+        if not others.load(uuid).plus(load).within(gpu.allocatable):
+            return Refusal(f"GPU {gpu.index} has no room for {in_gib(load.memory)} GiB at {load.percent}%")
+    for node, size in grown.items():
+        if size > (room := others.numa_free.get(node, 0) + others.numa_pins.get(pod, {}).get(node, 0)):
+            return Refusal(f"NUMA node {node} has {in_gib(room)} GiB free, and {in_gib(size)} is needed")
+    return None

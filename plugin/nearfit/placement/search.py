@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nearfit.model.allocation import Allocation, DeviceShare, Load, group_loads, peak
 from nearfit.model.machine import Gpu, Pool
 from nearfit.model.request import ContainerRequest, GpuPolicy, NumaPolicy, PodRequest
-from nearfit.model.state import Allocation, DeviceShare, Load, NodeState, group_loads, peak
+from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid
 from nearfit.placement.host_memory import allocate_memory, least_share, remoteness
 from nearfit.placement.links import best_set, set_score
@@ -201,7 +202,9 @@ class _Search:
         if pin is None:
             return None
         machine = self.state.machine
-        allocation = Allocation(self.request.pod, tuple(placed), pin, self.request.concurrency_groups)
+        allocation = Allocation(
+            self.request.pod, tuple(placed), pin, self.request.concurrency_groups, source=self.request.source
+        )
         cost = (
             remoteness(self.state, self.own, pin),
             -sum(set_score(machine.links, held.gpus) for held in placed),

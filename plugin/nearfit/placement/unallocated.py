@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from nearfit.model.allocation import IDLE
 from nearfit.model.machine import Gpu
 from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, GpuUuid, PodUid
@@ -42,9 +43,9 @@ def _excess(state: NodeState, gpu: Gpu, use: MemoryUse, live: Collection[PodUid]
         if pod is not None and pod not in live:
             ended += used  # The reading is older than the pod's end.
             continue
-        load = state.pods[pod].loads.get(gpu.uuid) if pod in state.pods and pod else None
-        over += max(0, used - (load.memory if load else 0))
+        loads = (found.loads.get(gpu.uuid, IDLE) for found in (state.of_pod(pod) if pod else ()))
+        over += max(0, used - sum(load.memory for load in loads))
     # Where a GPU's memory is a NUMA node, its total includes the page cache, which gives way.
     if gpu.may_have_memory_node or gpu.memory is None:
         return over
-    return max(over, use.total - ended - state.booked(gpu.uuid).memory)
+    return max(over, use.total - ended - state.allocated(gpu.uuid).memory)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from nearfit.model import names
+from nearfit.model.allocation import SLICES
 from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT, PodUid
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Link, Metadata, seconds
@@ -148,6 +149,6 @@ def read_node(raw: msgspec.Raw) -> GpuNode:
             for gpu, load in allocation.loads.items()
             if gpu in sizes
         )
-        for uid, allocation in node.state.pods.items()
+        for uid, allocation in node.state.of(SLICES).items()
     }
     return GpuNode(node.name, sliced, sum(whole) / max(1, len(whole)), shares)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from nearfit.kube.client import Reflector
+from nearfit.kube.informer import Informer
 from nearfit.ray.ledger import UsageTracker
 from nearfit.ray.objects import CLUSTER, JOB, KINDS, SERVICE
 from nearfit.ray.records import Record
@@ -134,10 +134,10 @@ def of_namespaces(tracker: UsageTracker) -> Iterator[str]:
     yield from _family(name("jobs"), results)
 
 
-def of_watches(followers: Mapping[str, Reflector[Any]]) -> Iterator[str]:
-    listed = {kind: follower for kind, follower in followers.items() if follower.listed}
+def of_watches(informers: Mapping[str, Informer[Any, Any]]) -> Iterator[str]:
+    listed = {kind: informer for kind, informer in informers.items() if informer.has_synced}
     yield from _family(
         "nearfit_ray_state_age_seconds", ((labels(kind=kind), f.age) for kind, f in listed.items())
     )
-    crds = ((labels(kind=kind), not follower.absent) for kind, follower in listed.items() if kind in KINDS)
+    crds = ((labels(kind=kind), not informer.is_absent) for kind, informer in listed.items() if kind in KINDS)
     yield from _family("nearfit_ray_crd_installed", crds)

@@ -1,8 +1,9 @@
-"""What is wrong with the node at present. Each problem is logged once, and `status` lists them."""
+"""What is wrong at present, by topic. Each message is logged once, and `nearfit status` lists them."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 
 from nearfit.model.errors import NearfitError
 
@@ -10,10 +11,11 @@ log = logging.getLogger(__name__)
 
 
 class Conditions:
-    """Any thread may call `current`. One thread changes them."""
+    """Safe for any thread. Readers take no lock, because each change replaces the whole mapping."""
 
     def __init__(self) -> None:
         self._by_topic: Mapping[Hashable, tuple[str, ...]] = {}
+        self._lock = threading.Lock()
 
     def current(self) -> list[str]:
         return list(dict.fromkeys(message for found in self._by_topic.values() for message in found))
@@ -22,20 +24,29 @@ class Conditions:
         return [message for topic in topics for message in self._by_topic.get(topic, ())]
 
     def set(self, topic: Hashable, messages: Iterable[str]) -> None:
-        found, known = tuple(filter(None, messages)), self._by_topic.get(topic, ())
-        if found == known:
+        found = tuple(filter(None, messages))
+        if found == self._by_topic.get(topic, ()):
             return
+        with self._lock:
+            known = self.current()
+            self._by_topic = {key: value for key, value in {**self._by_topic, topic: found}.items() if value}
         for message in found:
             if message not in known:
                 log.warning("%s", message)
-        self._by_topic = {key: value for key, value in {**self._by_topic, topic: found}.items() if value}
 
-    def forget(self, is_over: Callable[[Hashable], bool]) -> None:
-        self._by_topic = {topic: found for topic, found in self._by_topic.items() if not is_over(topic)}
+    def retain(self, kind: str, subjects: Container[Hashable]) -> None:
+        """Clears the topics of this kind that are about anything else."""
+        for subject in self.subjects(kind):
+            if subject not in subjects:
+                self.set((kind, subject), [])
+
+    def subjects(self, kind: str) -> list[Hashable]:
+        """Of the topics that have the form (kind, subject)."""
+        return [topic[1] for topic in self._by_topic if isinstance(topic, tuple) and topic[0] == kind]
 
     @contextlib.contextmanager
     def noting(self, topic: Hashable) -> Iterator[None]:
-        """A failure inside becomes the topic's problem and goes no further. Success clears it."""
+        """A failure inside becomes the topic's message and goes no further. Success clears it."""
         try:
             yield
         except (NearfitError, OSError) as error:

@@ -4,7 +4,9 @@ prometheus-client sorts and escapes the labels of every line. A container has a 
 labels, so writing them once is several times faster. The tests parse the result with that library.
 """
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -45,3 +47,35 @@ def column(
     pieces[0] = f"# HELP {name} {help}\n# TYPE {name} {kind}\n"
     pieces[2::3], pieces[3::3] = keys, numbers
     return pieces
+
+
+Key = tuple[str, ...]
+
+BOUNDS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 30)
+
+
+class Timings:
+    def __init__(self, bounds: tuple[float, ...] = BOUNDS) -> None:
+        self.bounds = bounds
+        self.rows: dict[Key, list[float]] = {}
+        """How many fell under each bound and over the last, and then their sum."""
+
+    def add(self, key: Key, seconds: float) -> None:
+        row = self.rows.get(key) or self.rows.setdefault(key, [0] * (len(self.bounds) + 2))
+        row[bisect_left(self.bounds, seconds)] += 1
+        row[-1] += seconds
+
+
+def _labels(names: Key, values: Key) -> str:
+    return labels(**dict(zip(names, values, strict=True)))
+
+
+def histogram(name: str, help: str, keys: Key, timings: Timings) -> Iterator[str]:
+    rows = dict(timings.rows)
+    if rows:
+        yield f"# HELP {name} {help}\n# TYPE {name} histogram\n"
+    for key, (*counts, total) in rows.items():
+        for bound, count in zip((*timings.bounds, "+Inf"), accumulate(counts), strict=True):
+            yield f"{name}_bucket{{{_labels((*keys, 'le'), (*key, str(bound)))}}} {count}\n"
+        own = f"{{{_labels(keys, key)}}}" if keys else ""
+        yield f"{name}_sum{own} {total}\n{name}_count{own} {sum(counts)}\n"

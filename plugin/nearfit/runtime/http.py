@@ -8,7 +8,6 @@ import logging
 import os
 import re
 import socket
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from typing import NamedTuple
 from nearfit.config.values import Address
 from nearfit.model.errors import NearfitError
 from nearfit.runtime.connections import MOST_WAITING, Deadlines, accept, listen
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +59,13 @@ class _Server:
     Each route is computed on a thread of its own, so that a probe never queues behind a scrape.
     """
 
-    def __init__(self, listener: socket.socket, routes: Routes) -> None:
+    def __init__(self, listener: socket.socket, routes: Routes, tasks: TaskRunner) -> None:
         self._routes = routes
         self._reading = Deadlines(MOST_WAITING)
         self._queued = defaultdict[str, Deadlines](lambda: Deadlines(MOST_WAITING))
         self._answering = defaultdict[str, Deadlines](lambda: Deadlines(MOST_ANSWERS))
-        self._threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "http-route"))
-        serving = accept(listener, self._serve)
-        threading.Thread(target=asyncio.run, args=(serving,), name="http", daemon=True).start()
+        self._threads = defaultdict[str, ThreadPoolExecutor](lambda: tasks.pool("http route"))
+        tasks.start_loop("http", accept(listener, self._serve))
 
     async def _serve(self, connection: socket.socket) -> None:
         loop, task, deadlines = asyncio.get_running_loop(), asyncio.current_task(), self._reading
@@ -122,7 +121,7 @@ def _reply(request: bytes, answer: Callable[[], Page]) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode() + (b"" if request.startswith(b"HEAD ") else body)
 
 
-def serve_port(address: Address, routes: Routes) -> Address:
+def serve_port(address: Address, routes: Routes, tasks: TaskRunner) -> Address:
     """Returns the address in use, which tells the port when 0 was asked for."""
     try:
         listener = listen(address)
@@ -130,7 +129,7 @@ def serve_port(address: Address, routes: Routes) -> Address:
         raise NearfitError(
             f"cannot listen on {address}: {error}. Choose another --metrics-address."
         ) from None
-    _Server(listener, routes)
+    _Server(listener, routes, tasks)
     return Address(address.host, listener.getsockname()[1])
 
 
@@ -144,10 +143,10 @@ def _socket_path(file: Path) -> Iterator[str]:
         os.close(directory)
 
 
-def serve_socket(file: Path, routes: Routes) -> None:
+def serve_socket(file: Path, routes: Routes, tasks: TaskRunner) -> None:
     file.unlink(missing_ok=True)
     with _socket_path(file) as path:
-        _Server(socket.create_server(path, family=socket.AF_UNIX), routes)
+        _Server(socket.create_server(path, family=socket.AF_UNIX), routes, tasks)
 
 
 def ask_socket(file: Path, route: str) -> bytes:

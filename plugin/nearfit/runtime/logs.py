@@ -3,15 +3,19 @@
 import json
 import logging
 import os
+import re
 import select
 import sys
 import threading
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 _STDERR = 2
 _PATIENCE = 0.05
-_FIELDS = ("event", "pod_uid", "resource", "gpu", "uuid")
+_FIELDS = ("event", "pod", "pod_uid", "resource", "gpu", "uuid")
+# The API server's UIDs have dashes. A static pod's is a hash.
+_POD_UID = re.compile(r"(?<=[Pp]od )[0-9a-f-]{32,36}\b")
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
@@ -34,7 +38,7 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
-class _Impatient(logging.Handler):
+class _NonBlocking(logging.Handler):
     """Drops what a full pipe will not take: the thread that logs may be the one that answers the kubelet."""
 
     _stalled = _cut = False
@@ -54,8 +58,24 @@ class _Impatient(logging.Handler):
             self.handleError(record)
 
 
+def name_pods(find: Callable[[str], str | None]) -> None:
+    """Has "pod UID" logged as "pod NAMESPACE/NAME" wherever `find` knows the pod.
+
+    The kubelet's files and the node's state have only UIDs, so the code that writes a message has no name.
+    """
+
+    def rewrite(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _POD_UID.sub(lambda uid: find(uid[0]) or uid[0], record.getMessage()), None
+        if (uid := getattr(record, "pod_uid", None)) and (name := find(uid)):
+            record.pod = name
+        return True
+
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(rewrite)
+
+
 def set_up(level: str, form: str) -> None:
-    handler = _Impatient()
+    handler = _NonBlocking()
     handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)

@@ -1,38 +1,51 @@
-"""Counts and timings of our own work. Each is keyed by the values of its labels."""
+"""What every component's scrape has in common. prometheus-client holds and renders all series."""
 
-from bisect import bisect_left
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
-Key = tuple[str, ...]
+import prometheus_client
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client.exposition import choose_encoder
 
-BOUNDS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 30)
+from nearfit import __version__
 
+DURATION_BUCKETS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 30)
 
-class Timings:
-    def __init__(self, bounds: tuple[float, ...] = BOUNDS) -> None:
-        self.bounds = bounds
-        self.rows: dict[Key, list[float]] = {}
-        """How many fell under each bound and over the last, and then their sum."""
-
-    def add(self, key: Key, seconds: float) -> None:
-        row = self.rows.get(key) or self.rows.setdefault(key, [0] * (len(self.bounds) + 2))
-        row[bisect_left(self.bounds, seconds)] += 1
-        row[-1] += seconds
+# In the text format, each `_created` series would be one more gauge beside every counter.
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-@dataclass(frozen=True, slots=True)
-class Metrics:
-    calls: Counter[Key] = field(default_factory=Counter)
-    call_times: Timings = field(default_factory=Timings)
-    registrations: Counter[Key] = field(default_factory=Counter)
-    watchers: Counter[Key] = field(default_factory=Counter)
-    writes: Counter[Key] = field(default_factory=Counter)
-    write_times: Timings = field(default_factory=Timings)
-    reconcile_times: Timings = field(default_factory=Timings)
-    sample_times: Timings = field(default_factory=Timings)
-    nvml_starts: Counter[Key] = field(default_factory=Counter)
-    api_requests: Counter[Key] = field(default_factory=Counter)
-    dropped_events: Counter[Key] = field(default_factory=Counter)
-    migrations: Counter[Key] = field(default_factory=Counter)
-    placement_evictions: Counter[Key] = field(default_factory=Counter)
+class DurationHistogram(prometheus_client.Histogram):
+    """Writes a whole bound as `le="10"`, which released queries select. The library would write `10.0`."""
+
+    def __init__(
+        self,
+        name: str,
+        documentation: str,
+        labelnames: Iterable[str] = (),
+        *,
+        buckets: Sequence[float] = DURATION_BUCKETS,
+        **options: object,
+    ) -> None:
+        super().__init__(name, documentation, labelnames, buckets=buckets, **options)  # type: ignore[arg-type]
+
+    def collect(self) -> Iterable[Metric]:
+        for family in super().collect():
+            for sample in family.samples:
+                if "le" in sample.labels:
+                    sample.labels["le"] = sample.labels["le"].removesuffix(".0")
+            yield family
+
+
+def process_registry() -> CollectorRegistry:
+    """A registry with the series that describe this process. Each part adds its own instruments."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    build = Gauge("nearfit_build_info", "1, with nearfit's version.", ["version"], registry=registry)
+    build.labels(__version__).set(1)
+    return registry
+
+
+def render(registry: CollectorRegistry, accept: str = "") -> tuple[bytes, str]:
+    """The scrape and its content type. It is OpenMetrics if the request's Accept header asks for that."""
+    encode, content_type = choose_encoder(accept)
+    return encode(registry), content_type

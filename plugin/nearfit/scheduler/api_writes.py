@@ -1,13 +1,13 @@
 """What the scheduler writes to the API server. Each call blocks."""
 
-import contextlib
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from nearfit.kube import actions
 from nearfit.kube.client import ApiServer, Rejected
+from nearfit.kube.events import Event, EventRecorder
+from nearfit.kube.eviction import evict
+from nearfit.kube.objects import ObjectRef
 from nearfit.model import names
-from nearfit.model.errors import NearfitError
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.queue.effects import End
 
@@ -43,17 +43,14 @@ def wake(server: ApiServer, pod: Pod, now: float, notes: Mapping[str, str] | Non
     annotate(server, pod, {**usual, **(notes or {})}, **ungated)
 
 
-def name_of(pod: Pod) -> actions.PodName:
-    return actions.PodName(pod.namespace, pod.name, pod.uid)
+def name_of(pod: Pod) -> ObjectRef:
+    return ObjectRef(pod.namespace, pod.name, pod.uid)
 
 
-def end(server: ApiServer, order: End) -> None:
+def end(server: ApiServer, events: EventRecorder, order: End) -> None:
     for pod in order.marks:
         annotate(server, pod, {names.ENDING: pod.uid})
     last = {pod.uid for pod in order.marks}
     for victim in sorted(order.victims, key=lambda pod: pod.uid in last):
-        if actions.evict(server, name_of(victim)):
-            with contextlib.suppress(NearfitError):
-                actions.post_event(
-                    server, victim.node, name_of(victim), actions.Event(order.reason, order.message)
-                )
+        if evict(server, name_of(victim)):
+            events.record(name_of(victim), Event(order.reason, order.message), victim.node)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from nearfit.formats.annotation import STALE_SECONDS
-from nearfit.kube.client import NODES, ApiServer, Reflector
+from nearfit.kube.client import NODES, ApiServer
+from nearfit.kube.informer import Informer
+from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.api_objects import PODS, UNFINISHED, read_budget, read_node, read_pod
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.nodes import Node
@@ -41,29 +43,41 @@ class Mirror:
         self.budgets: dict[str, dict[str, Budget]] = {}
         self.is_loading: Callable[[], bool] = lambda: False
         """For whatever else must be read before the first answer."""
-        self._clock, self._unlisted = clock, {NODES, PODS, _BUDGETS}
-        kinds: list[tuple[str, str, Any, Any, Any]] = [
-            (NODES, "", read_node, self._list_nodes, self._node),
-            (PODS, UNFINISHED, read_pod, self._list_pods, self._pod),
-            (_BUDGETS, "", read_budget, self._list_budgets, self._budget),
-        ]
-        self._followers = [
-            Reflector(
-                server, path, selector, read, partial(hand_over, on_list), partial(hand_over, on_change)
-            )
-            for path, selector, read, on_list, on_change in kinds
+        self._clock = clock
+        self._informers: list[Informer[Any, Any]] = [
+            Informer(
+                server, NODES, read_node, attrgetter("name"), on_change=self._node, run_update=hand_over
+            ),
+            Informer(
+                server,
+                PODS,
+                read_pod,
+                attrgetter("uid"),
+                field_selector=UNFINISHED,
+                on_change=self._pod,
+                run_update=hand_over,
+            ),
+            Informer(
+                server,
+                _BUDGETS,
+                read_budget,
+                lambda found: (found[0], found[1].name),
+                on_change=self._budget,
+                run_update=hand_over,
+            ),
         ]
 
-    def start(self) -> None:
-        for follower in self._followers:
-            follower.start()
+    def start(self, tasks: TaskRunner) -> None:
+        for informer in self._informers:
+            informer.start(tasks)
 
     @property
     def trouble(self) -> str:
         """Why the books cannot be trusted now."""
-        if error := next((follower.error for follower in self._followers if follower.error), ""):
+        if error := next((informer.error for informer in self._informers if informer.error), ""):
             return f"cannot follow the API server: {error}"
-        return "is still reading the cluster" if self._unlisted or self.is_loading() else ""
+        has_synced = all(informer.has_synced for informer in self._informers)
+        return "is still reading the cluster" if not has_synced or self.is_loading() else ""
 
     def age(self) -> None:
         now = self._clock()
@@ -76,35 +90,17 @@ class Mirror:
             ]:
                 self._node(node)
 
-    def _list_nodes(self, nodes: list[Node]) -> None:
-        self.cluster.keep_only(nodes={node.name for node in nodes})
-        for node in nodes:
-            self._node(node)
-        self._unlisted.discard(NODES)
-
     def _node(self, node: Node, deleted: bool = False) -> None:
         if deleted:
             self.cluster.remove_node(node.name)
         else:
             self.cluster.set_node(_unless_stale(node, self._clock()))
 
-    def _list_pods(self, pods: list[Pod]) -> None:
-        self.cluster.keep_only(pods={pod.uid for pod in pods})
-        for pod in pods:
-            self.cluster.set_pod(pod)
-        self._unlisted.discard(PODS)
-
     def _pod(self, pod: Pod, deleted: bool) -> None:
         if deleted:
             self.cluster.remove_pod(pod.uid)
         else:
             self.cluster.set_pod(pod)
-
-    def _list_budgets(self, budgets: list[tuple[str, Budget]]) -> None:
-        self.budgets.clear()
-        for found in budgets:
-            self._budget(found, deleted=False)
-        self._unlisted.discard(_BUDGETS)
 
     def _budget(self, found: tuple[str, Budget], deleted: bool) -> None:
         namespace, budget = found

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from nearfit.exporter.own import histogram
-from nearfit.runtime.exposition import family, labels
+from nearfit.runtime.exposition import family, histogram, labels
 from nearfit.scheduler.dispatcher.service import Service
 from nearfit.scheduler.extender.recorder import Recorder
 from nearfit.scheduler.framework.cluster import Cluster

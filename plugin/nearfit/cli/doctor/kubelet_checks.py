@@ -1,6 +1,7 @@
 """The kubelet, the other plugins that it has, and our own directories."""
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,19 +10,21 @@ from nearfit.cli.service import find_api
 from nearfit.config.knobs import read_knobs
 from nearfit.formats.checkpoint import Damaged
 from nearfit.host.files import list_names, require_writable
+from nearfit.kube.nodes import kubelet_version
 from nearfit.kubelet.device_checkpoint import device_checkpoint_file
 from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.kubelet.sockets import KUBELET_SOCKET, check_directory, check_length, listener
+from nearfit.model.allocation import QRM, SLICES
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.state import NodeState
 from nearfit.model.versions import NEWEST_MINOR, OLDEST_MINOR, SUPPORTED_KUBERNETES, minor_of
-from nearfit.node.controllers.node_publisher import kubelet_version
 from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
 from nearfit.node.frontends.qrm.endpoint import SOCKET
 from nearfit.node.frontends.qrm.frontend import katalyst_serves
 from nearfit.node.frontends.qrm.katalyst import take_over
 from nearfit.node.manager.store import read_state
-from nearfit.runtime.metrics import Metrics
+from nearfit.node.manager.transaction import Transaction
+from nearfit.runtime.tasks import TaskRunner
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _WHERE = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."
@@ -49,7 +52,7 @@ def sockets(node: Node) -> Iterator[Finding]:
 def version(node: Node) -> Iterator[Finding]:
     supported = f"nearfit supports Kubernetes {SUPPORTED_KUBERNETES}"
     try:
-        api = find_api(node.settings, Metrics())
+        api = find_api(node.settings)
         found = kubelet_version(api.server, api.node_name) if api else ""
     except NearfitError as error:
         yield skipped(f"{supported}, and could not read this node's version: {error}")
@@ -84,7 +87,7 @@ def pid_namespace(node: Node) -> Iterator[Finding]:
 def rivals(node: Node) -> Iterator[Finding]:
     if not node.machine.gpus:
         yield skipped("There is no GPU.")
-    elif conflict := ConflictDetector(node.settings).find(
+    elif conflict := ConflictDetector(node.settings, time.monotonic, None, TaskRunner()).find(
         node.machine, device_checkpoint_file(node.settings.plugins_dir).read()
     ):
         yield fault(
@@ -114,7 +117,8 @@ def qrm(node: Node) -> Iterator[Finding]:
         state = read_state(settings.state_dir) or NodeState()
     except NearfitError:
         state = NodeState()  # Another check tells of it.
-    new = take_over(state, settings).qrm.keys() - state.qrm.keys()
+    take_over(dry_run := Transaction(state), settings)
+    new = dry_run.state.of(QRM).keys() - state.of(QRM).keys()
     if katalyst_serves(settings):
         yield fault(
             "Katalyst's own memory plugin is running, so nearfit waits.",
@@ -147,4 +151,4 @@ def directories(node: Node) -> Iterator[Finding]:
     except Damaged as error:
         yield warning(f"{error}.", "Start 'nearfit node', which rebuilds it.")
     else:
-        yield ok(f"They are writable, and {len(state.pods) if state else 0} pods have grants.")
+        yield ok(f"They are writable, and {len(state.of(SLICES)) if state else 0} pods have grants.")

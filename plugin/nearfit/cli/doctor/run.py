@@ -17,6 +17,7 @@ from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
 from nearfit.model.state import NodeState
 from nearfit.node.delivery import Delivery
+from nearfit.runtime.tasks import TaskRunner
 
 Check = Callable[[Node], Iterator[Finding]]
 
@@ -77,8 +78,9 @@ def _for_node(settings: NodeSettings) -> list[str]:
 def _look_at_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str]:
     """Last comes what would stop `nearfit node` from starting with these settings."""
     source = None
+    tasks = TaskRunner()
     try:
-        source = service.sample_gpus(settings).source
+        source = service.sample_gpus(settings, tasks).source
         source.wait_until_read(_PATIENCE)
         census = source.census
         silent = {
@@ -91,8 +93,7 @@ def _look_at_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str
     except NearfitError as error:
         return source.census if source else DeviceInventory(count=0), Machine(), str(error)
     finally:
-        if source:
-            source.stop()
+        tasks.stop(0)
 
 
 def _run(check: Check, node: Node) -> Iterator[Finding]:

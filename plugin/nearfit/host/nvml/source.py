@@ -6,7 +6,6 @@ import os
 import select
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+from prometheus_client import CollectorRegistry, Counter
 
 from nearfit.host.gpus import Caps, Device, DeviceInventory, GpuSource, Reading
 from nearfit.host.nvml.library import find_library
@@ -27,7 +27,8 @@ from nearfit.host.nvml.messages import (
     Topology,
     Unreadable,
 )
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.metrics import DurationHistogram
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -44,28 +45,37 @@ class NvmlGpus(GpuSource):
         *,
         profiling: bool = False,
         roots: Sequence[Path] = (),
-        meters: Metrics | None = None,
+        registry: CollectorRegistry | None = None,
     ) -> None:
         """A probe may be replaced when a GPU has given no good reading for `patience` seconds."""
         super().__init__(interval)
         self._patience = patience + interval
-        self._profiling, self._roots, self._meters = profiling, roots, meters or Metrics()
+        self._profiling, self._roots = profiling, roots
+        self._starts = Counter(
+            "nearfit_nvml_starts", "Times that the NVML process was started.", registry=registry
+        )
+        self._sample_times = DurationHistogram(
+            "nearfit_nvml_sample_duration_seconds",
+            "How long the driver took over each sample of a GPU.",
+            registry=registry,
+        )
         self._child: subprocess.Popen[bytes] | None = None
         self._trial: subprocess.Popen[bytes] | None = None
         self._next_trial = 0.0
         self._abandoned: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> None:
-        threading.Thread(target=self._supervise, name="nvml", daemon=True).start()
+    def start(self, tasks: TaskRunner) -> None:
+        self._tasks = tasks
+        tasks.on_stop(self._kill_probe)
+        tasks.start("nvml", self._supervise)
 
-    def stop(self) -> None:
-        super().stop()
+    def _kill_probe(self) -> None:
         if self._child:
             self._child.kill()
 
     def _supervise(self) -> None:
         pause = 0.5
-        while not self._stopping.is_set():
+        while self._tasks.is_running:
             began = time.monotonic()
             try:
                 self._run_probe()
@@ -74,11 +84,11 @@ class NvmlGpus(GpuSource):
             except Exception:
                 log.exception("the NVML probe's reader failed")
             pause = 1.0 if time.monotonic() - began > self._patience else min(2 * pause, _LONGEST_PAUSE)
-            self._stopping.wait(pause)
+            self._tasks.sleep(pause)
 
     def _run_probe(self) -> None:
         self._child = child = self._spawn(trial=False)
-        self._meters.nvml_starts[()] += 1
+        self._starts.inc()
         assert child.stdin and child.stdout
         try:
             with child.stdin, child.stdout:
@@ -130,7 +140,7 @@ class NvmlGpus(GpuSource):
                 case Reading():
                     self._record(message)
                     if not message.fault:
-                        self._meters.sample_times.add((), message.took)
+                        self._sample_times.observe(message.took)
                         last_good |= {i: now for i, d in census.devices.items() if d.uuid == message.uuid}
                 case Driver(version, count, excluded):
                     census, counted = DeviceInventory(count, driver=version, excluded=excluded), now
@@ -149,9 +159,9 @@ class NvmlGpus(GpuSource):
                     "a GPU has been missing or unreadable for %.0f s; starting NVML afresh", self._patience
                 )
                 return
-            if self._stopping.is_set():
+            if not self._tasks.is_running:
                 return
-        if not self._stopping.is_set():
+        if self._tasks.is_running:
             log.warning("the NVML probe ended; starting another")
             self.settled.set()
 

@@ -1,50 +1,55 @@
-"""Telling of each change in the books: a line in the log, and an event where someone would look for one."""
+"""A log line for each change in the node's state, and an event where someone would look for one."""
 
 import logging
-from collections.abc import Callable
 
-from nearfit.kube.actions import Event
+from nearfit.kube.events import Event
+from nearfit.kube.node_events import NodeEvents
+from nearfit.model.allocation import QRM, SLICES, WHOLE_GPUS, Allocation, Source
 from nearfit.model.errors import quote
 from nearfit.model.machine import Gpu, Machine
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.state import Allocations, NodeState
 from nearfit.model.units import PodUid, in_gib
+from nearfit.node.manager.protocols import Observer
 
 log = logging.getLogger(__name__)
 
-Post = Callable[[PodUid | None, Event], None]
 
+class StateEvents(Observer):
+    def __init__(self, known: NodeState, events: NodeEvents | None) -> None:
+        self._known, self._events = known, events
 
-class StateEvents:
-    def __init__(self, known: NodeState, post: Post = lambda pod, event: None) -> None:
-        self._known, self._post = known, post
-
-    def tell(self, state: NodeState) -> None:
+    def on_state(self, state: NodeState) -> None:
         before, self._known = self._known, state
-        if state.pods is not before.pods:
-            self._of_grants(before, state)
+        if state.allocations is not before.allocations:
+            # The kubelet chooses whole GPUs, so there is no decision of ours to report for those.
+            for source in sorted({*before.allocations, *state.allocations} - {WHOLE_GPUS}):
+                if state.of(source) is not before.of(source):
+                    self._of_allocations(source, before.of(source), state)
         if state.waiting is not before.waiting or state.held_back is not before.held_back:
             self._of_waiters(before, state)
-        if state.qrm is not before.qrm:
-            self._of_qrm(before, state)
         if state.machine is not before.machine:
             self._of_health(before, state)
 
-    def _of_grants(self, before: NodeState, state: NodeState) -> None:
-        for pod in before.pods.keys() - state.pods.keys():
-            log.info("released pod %s", pod, extra={"event": "Released", "pod_uid": pod})
-        for pod in state.pods.keys() - before.pods.keys():
-            text = _describe(state.pods[pod], state.machine)
-            log.info("granted pod %s: %s", pod, text, extra={"event": "Placed", "pod_uid": pod})
-            self._post(pod, Event("Placed", f"Granted {text}", warning=False))
+    def _post(self, pod: PodUid, event: Event) -> None:
+        if self._events:
+            self._events.on_pod(pod, event)
 
-    def _of_qrm(self, before: NodeState, state: NodeState) -> None:
-        for pod in before.qrm_holders.keys() - state.qrm_holders.keys():
-            log.info("released the QRM grant of pod %s", pod, extra={"event": "Released", "pod_uid": pod})
-        for pod, entry in state.qrm_holders.items():
-            if pod not in before.qrm_holders or before.qrm_holders[pod].charges != entry.charges:
-                text = _describe(Allocation(pod, numa=entry.charges), state.machine)
-                log.info("bound pod %s: %s", pod, text, extra={"event": "MemoryBound", "pod_uid": pod})
-                self._post(pod, Event("MemoryBound", f"Granted {text} through QRM", warning=False))
+    def _of_allocations(self, source: Source, before: Allocations, state: NodeState) -> None:
+        now, through = state.of(source), "" if source == SLICES else f" through {source}"
+        reason = "MemoryBound" if source == QRM else "Placed"
+        for pod, old in before.items():
+            if (new := now.get(pod)) is not old and _holdings(old) and not _holdings(new):
+                log.info(
+                    "released the allocation of pod %s%s",
+                    pod,
+                    through,
+                    extra={"event": "Released", "pod_uid": pod},
+                )
+        for pod, new in now.items():
+            if new is not before.get(pod) and _holdings(new) not in (None, _holdings(before.get(pod))):
+                text = _describe(new, state.machine) + through
+                log.info("pod %s is allocated %s", pod, text, extra={"event": reason, "pod_uid": pod})
+                self._post(pod, Event(reason, f"Allocated {text}", warning=False))
 
     def _of_waiters(self, before: NodeState, state: NodeState) -> None:
         known = before.all_waiting
@@ -63,8 +68,19 @@ class StateEvents:
             if gpu.fault:
                 event = Event("GpuUnhealthy", f"{_name(gpu)} is unhealthy: {gpu.fault}")
             log.info("%s", event.message, extra={"event": event.reason, "gpu": gpu.index, "uuid": gpu.uuid})
-            for pod in [None, *{held.pod for held in state.holdings() if held.gpu == gpu.uuid}]:
+            if self._events:
+                self._events.on_node(event)
+            for pod in {held.pod for held in state.container_gpus() if held.gpu == gpu.uuid}:
                 self._post(pod, event)
+
+
+def _holdings(allocation: Allocation | None) -> object:
+    """None if it takes nothing of the node, as for a pod that QRM has not bound."""
+    return (
+        (allocation.devices, allocation.numa)
+        if allocation and (allocation.devices or allocation.numa)
+        else None
+    )
 
 
 def _name(gpu: Gpu) -> str:
@@ -73,7 +89,7 @@ def _name(gpu: Gpu) -> str:
 
 def _describe(allocation: Allocation, machine: Machine) -> str:
     parts = []
-    for held in allocation.slices:
+    for held in allocation.devices:
         gpus = " and ".join(_name(machine.gpu[uuid]) if uuid in machine.gpu else uuid for uuid in held.gpus)
         amount = f"{in_gib(held.memory)} GiB" + (f" and {held.percent}%" if held.percent else "")
         parts.append(f"{amount} of {'each of ' * (len(held.gpus) > 1)}{gpus} to {quote(held.container)}")

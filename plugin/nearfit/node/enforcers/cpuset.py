@@ -1,28 +1,70 @@
-"""A pod's pin: the nodes of its host memory and of its GPUs' memory, in its cgroup and in systemd."""
+"""Pins a pod's cpuset to the NUMA nodes of its host memory and of its GPUs' memory."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import logging
+from collections.abc import Callable, Iterator, Mapping
 
+from nearfit.config.host import HostSettings
 from nearfit.host.cgroups import PodCgroup
 from nearfit.kubelet.manager_state import KubeletManagerState
+from nearfit.model import names
+from nearfit.model.allocation import QRM, Allocation, Owner
 from nearfit.model.gpu_memory_nodes import cpuless_nodes, gpu_nodes, with_memory
 from nearfit.model.state import NodeState
-from nearfit.model.units import NumaId, PodUid, join_ids
+from nearfit.model.units import NumaId, PodUid, in_gib, join_ids
 from nearfit.node.enforcers.systemd_pins import SystemdPins
+from nearfit.node.manager.pod_snapshot import PodSnapshot
+from nearfit.node.manager.protocols import Enforcer
 from nearfit.runtime.conditions import Conditions
 
+log = logging.getLogger(__name__)
 
-class Pins:
-    def __init__(self, host_root: Path, managers: KubeletManagerState, conditions: Conditions) -> None:
-        self._systemd, self._managers, self._conditions = SystemdPins(host_root), managers, conditions
+_REPAIR_SECONDS = 3
+_PINS_AT_A_TIME = 28
 
-    def apply(self, state: NodeState, pod: PodUid, cgroup: PodCgroup) -> bool:
-        """True if the cgroup had to be changed."""
+
+class CpusetPins(Enforcer):
+    """QRM's caller writes the cpusets of its own pods, so those are left alone."""
+
+    def __init__(self, settings: HostSettings, conditions: Conditions, clock: Callable[[], float]) -> None:
+        self._systemd = SystemdPins(settings.host_root)
+        self._managers = KubeletManagerState(settings.kubelet_dir)
+        self._conditions, self._clock = conditions, clock
+        self._repair_due = clock()
+        self._turns: list[Owner] = []
+
+    def apply(self, allocation: Allocation, state: NodeState, pods: PodSnapshot) -> None:
+        if _is_pinned_by_us(allocation):
+            self._pin(allocation, state, pods.cgroups[allocation.pod])
+
+    def reconcile(self, state: NodeState, pods: PodSnapshot) -> None:
+        """Puts back pins that something else has changed."""
+        for kind in ("pin", "systemd", "memory limit"):
+            self._conditions.retain(kind, state.numa_pins)
+        if self._clock() < self._repair_due:
+            return
+        self._repair_due = self._clock() + _REPAIR_SECONDS
+        live = {a.owner: a for a in state.all_allocations() if _is_pinned_by_us(a) and a.pod in pods.cgroups}
+        # The pods take turns, so that a full node costs no more than a half-empty one.
+        turns = [owner for owner in dict.fromkeys([*self._turns, *live]) if owner in live]
+        self._turns = turns[_PINS_AT_A_TIME:] + turns[:_PINS_AT_A_TIME]
+        for allocation in (live[owner] for owner in turns[:_PINS_AT_A_TIME]):
+            with self._conditions.noting(("pin", pod := allocation.pod)):
+                if self._pin(allocation, state, pods.cgroups[pod]):
+                    log.warning("pinned pod %s to NUMA node %s again", pod, join_ids(allocation.numa))
+        self._systemd.forget_all_but(state.numa_pins.keys())
+        self._conditions.set("GPU memory", self._missing_gpu_memory(state, pods.cgroups))
+
+    def _pin(self, allocation: Allocation, state: NodeState, cgroup: PodCgroup) -> bool:
+        """Returns True if the cgroup had to be changed."""
+        pod = allocation.pod
+        allocated = sum(state.numa_pins[pod].values())
+        self._conditions.set(("memory limit", pod), [_limit_warning(pod, allocated, cgroup.memory_limit())])
         # A second writer would make the Memory Manager's accounting wrong, and fight with QRM's caller.
-        if state.qrm_nodes(pod) or self._managers.pinned_nodes(pod):
+        bound = state.of(QRM).get(pod)
+        if (bound and bound.numa) or self._managers.pinned_nodes(pod):
             self._conditions.set(("systemd", pod), [])
             return False
-        nodes = _gpu_memory(state, pod, cgroup).union(state.pods[pod].numa)
+        nodes = _gpu_memory(state, allocation, cgroup).union(allocation.numa)
         intact = cgroup.is_pinned(nodes)
         # systemd comes first, because it may have switched off the slice's cpuset controller.
         # If it fails, the pod still starts, on the direct write.
@@ -31,15 +73,12 @@ class Pins:
             cgroup.pin(nodes)
         return not intact
 
-    def forget_ended(self, state: NodeState) -> None:
-        self._systemd.forget_all_but(state.pods.keys())
-
-    def missing_gpu_memory(self, state: NodeState, cgroups: Mapping[PodUid, PodCgroup]) -> Iterator[str]:
+    def _missing_gpu_memory(self, state: NodeState, cgroups: Mapping[PodUid, PodCgroup]) -> Iterator[str]:
         """Warnings of cpusets that keep a pod from its GPU's memory, and that are not ours to change."""
         if not any(gpu.may_have_memory_node for gpu in state.machine.gpus):
             return
         needed: dict[PodCgroup, set[NumaId]] = {}
-        for pod in sorted({holding.pod for holding in state.holdings()} & cgroups.keys()):
+        for pod in sorted({held.pod for held in state.container_gpus()} & cgroups.keys()):
             nodes = with_memory(state.machine, gpu_nodes(state, pod).known)
             needed.setdefault(cgroups[pod].parent, set()).update(nodes)
             if (managed := self._managers.pinned_nodes(pod)) and nodes - managed:
@@ -57,13 +96,27 @@ class Pins:
                 )
 
 
-def _gpu_memory(state: NodeState, pod: PodUid, cgroup: PodCgroup) -> frozenset[NumaId]:
+def _is_pinned_by_us(allocation: Allocation) -> bool:
+    return bool(allocation.numa) and allocation.source != QRM
+
+
+def _limit_warning(pod: PodUid, allocated: int, limit: int | None) -> str:
+    if limit is not None and limit <= allocated:
+        return ""
+    has = "no memory limit" if limit is None else f"a memory limit of {-(-limit >> 20)} MiB"
+    return (
+        f"Pod {pod} has {has}, so it can take more than its {in_gib(allocated)} GiB from its NUMA node. "
+        f"Give its containers memory limits that add up to no more than its {names.NUMA_MEMORY}."
+    )
+
+
+def _gpu_memory(state: NodeState, allocation: Allocation, cgroup: PodCgroup) -> frozenset[NumaId]:
     if not (cpuless := cpuless_nodes(state.machine)):
         return frozenset()
-    nodes, incomplete = gpu_nodes(state, pod)
+    nodes, incomplete = gpu_nodes(state, allocation.pod)
     # Until NVML says which nodes the pod needs, an earlier pin loses none and a new one has them all.
     if incomplete or not state.machine.complete:
-        if (earlier := cgroup.mems()) - cpuless == state.pods[pod].numa.keys():
+        if (earlier := cgroup.mems()) - cpuless == allocation.numa.keys():
             nodes |= cpuless & earlier
         elif incomplete:
             nodes = cpuless

@@ -1,4 +1,4 @@
-"""The limits that the node sets: the driver's cap on a cgroup, and MPS's on a process."""
+"""The driver's own cap on the GPU memory of a cgroup, which it has from R615."""
 
 import os
 import time
@@ -6,48 +6,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nearfit.config.limits import LimitSettings
-from nearfit.host.cdi import Edits
 from nearfit.host.cgroup_names import container_of
-from nearfit.host.cgroups import PodCgroup
 from nearfit.host.files import list_names
-from nearfit.host.gpus import FAILED, GpuSource, Reading
+from nearfit.host.gpus import FAILED, GpuSource
 from nearfit.host.pod_logs import ContainerNameCache
-from nearfit.model.errors import NearfitError
-from nearfit.model.limits import InForce, Limit
-from nearfit.model.state import DeviceShare, Holding, NodeState
-from nearfit.model.units import MIB, GpuUuid, PodUid
+from nearfit.model.limits import InForce, Limit, ShareSample
+from nearfit.model.state import NodeState
+from nearfit.model.units import GpuUuid, PodUid
+from nearfit.node.manager.pod_snapshot import PodSnapshot
+from nearfit.node.manager.protocols import Enforcer
 
-_PIPES_INSIDE = "/run/nearfit/mps"
 _RELIST_SECONDS = 30
 _DRIVERS_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-class Mps:
-    def __init__(self, settings: LimitSettings) -> None:
-        self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
-
-    def edits(self, held: DeviceShare) -> list[Edits]:
-        if self._pipes is None:
-            return []
-        mounts = {_PIPES_INSIDE: self._pipes} | ({"/dev/shm": self._shm} if self._shm else {})
-        # The directories prove nothing, since the chart creates them. Only the daemon creates its pipe.
-        for path in (self._pipes / "control", *mounts.values()):
-            if not os.path.exists(path):
-                raise NearfitError(f"waiting for MPS: {path} is not there. Start the MPS control daemon.")
-        # MPS numbers the GPUs as the container sees them.
-        memory = ",".join(f"{index}={held.memory // MIB}M" for index in range(len(held.gpus)))
-        env = [f"CUDA_MPS_PIPE_DIRECTORY={_PIPES_INSIDE}", f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={memory}"]
-        env += [f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={held.percent}"] if held.percent else []
-        binds = [
-            {"hostPath": str(host), "containerPath": inside, "options": ["rw", "bind", "nosuid", "nodev"]}
-            for inside, host in mounts.items()
-        ]
-        return [{"env": env, "mounts": binds}]
-
-
-class Limits:
-    """The keeper's thread updates it, and any thread may ask what is in force."""
-
+class DriverCap(Enforcer):
     def __init__(self, settings: LimitSettings, source: GpuSource) -> None:
         self._settings = settings
         self._source = source
@@ -55,50 +28,39 @@ class Limits:
         self._names = ContainerNameCache(settings.log_root)
         self._cgroups: Mapping[tuple[PodUid, str], list[str]] = {}
 
-    def update(self, state: NodeState, pods: Mapping[PodUid, PodCgroup]) -> None:
+    def reconcile(self, state: NodeState, pods: PodSnapshot) -> None:
         """The pod's cgroup is capped too. That may hold a container until its own cap is set."""
-        if not self._settings.driver_limits or not (state.pods or self._source.wanted_caps):
+        if not self._settings.driver_limits or not (state.sliced or self._source.wanted_caps):
             return
         # A container that starts changes the names. One that ends changes nothing here, hence the clock.
-        inputs = state.pods, pods, (names := self._names.read()), time.monotonic() // _RELIST_SECONDS
+        live, names = pods.cgroups, self._names.read()
+        inputs = state.allocations, live, names, time.monotonic() // _RELIST_SECONDS
         if inputs == self._inputs:
             return
         wanted: dict[GpuUuid, dict[str, int]] = {}
         cgroups: dict[tuple[PodUid, str], list[str]] = {}
-        capped = [g for g in state.pods.values() if g.slices and g.pod in pods and not pods[g.pod].v1]
+        capped = [a for a in state.all_allocations() if a.loads and a.pod in live and not live[a.pod].v1]
         for allocation in capped:
-            path = pods[allocation.pod].path
+            path = live[allocation.pod].path
             for child in sorted(list_names(path)):
                 if owner := names.container(container_of(child), allocation.pod):
                     cgroups.setdefault(owner, []).append(f"{path}/{child}")
             for uuid, load in allocation.loads.items():
                 wanted.setdefault(uuid, {})[path] = load.memory
-            for held in allocation.slices:
-                for uuid in held.gpus:
+            for held in allocation.devices:
+                for uuid in () if held.whole else held.gpus:
                     wanted[uuid] |= dict.fromkeys(
                         cgroups.get((allocation.pod, held.container), ()), held.memory
                     )
         self._cgroups, self._source.wanted_caps, self._inputs = cgroups, wanted, inputs
 
-    def in_force(self, held: Holding, reading: Reading, all_mps: bool) -> InForce:
-        """Only what was seen to hold: a cap read back, or MPS listing every process of the container."""
-        cgroups = self._cgroups.get((held.pod, held.container), ())
-        capped = (
-            cgroups and reading.caps and all(reading.caps.get(cgroup) == held.memory for cgroup in cgroups)
-        )
-        mps = all_mps and self._settings.mps_pipe_dir is not None
-        return InForce.of(
-            Limit.DRIVER if capped else Limit.MPS if mps else Limit.NONE,
-            Limit.MPS if mps and held.percent else Limit.NONE,
-        )
+    def in_force(self, sample: ShareSample) -> InForce:
+        share = sample.share
+        cgroups = self._cgroups.get((share.pod, share.container))
+        is_capped = cgroups and all(sample.caps.get(cgroup) == share.memory for cgroup in cgroups)
+        return InForce.of(Limit.DRIVER if is_capped else Limit.NONE, Limit.NONE)
 
-    def troubles(self) -> Iterator[str]:
-        pipes = self._settings.mps_pipe_dir
-        if pipes and not os.path.exists(pipes / "control"):
-            yield (
-                f"No MPS daemon has its pipes in {pipes}, so containers with a slice wait to start, and new "
-                "processes in running ones get none of MPS's limits. Start it."
-            )
+    def warnings(self) -> Iterator[str]:
         refused = [
             cgroup
             for uuid, reading in self._source.readings.items()

@@ -1,10 +1,11 @@
 """The caller sets containers' nodes. We move their pages, write their knobs and pin bound pods in systemd."""
 
 import logging
-import queue
-import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from prometheus_client import CollectorRegistry, Counter
 
 from nearfit.config.knobs import is_safe
 from nearfit.config.qrm import QrmSettings
@@ -13,14 +14,16 @@ from nearfit.host.cgroups import Cgroups, PodCgroup
 from nearfit.host.files import list_names
 from nearfit.host.migration import migrate_pages
 from nearfit.host.pod_logs import ContainerNameCache
+from nearfit.model.allocation import QRM
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entry, Knob
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.enforcers.qrm_pins import BoundPodPins
+from nearfit.node.manager.protocols import Enforcer
 from nearfit.placement.qrm.sets import Nodes, Sets
 from nearfit.runtime.conditions import Conditions
-from nearfit.runtime.metrics import Metrics
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
@@ -33,30 +36,40 @@ _CALLER_APPLIES_WITHIN = 12
 _MIGRATE_ON_CHANGE = Knob("1", "cpuset", {"v1": "cpuset.memory_migrate"})
 
 
-class Enforcer:
-    """On threads of its own: the kernel can take minutes over either."""
+class QrmMemory(Enforcer):
+    """It has threads of its own, because the kernel can take minutes to move pages or to apply a knob."""
 
-    def __init__(self, settings: QrmSettings, state: Callable[[], NodeState], meters: Metrics) -> None:
-        self.conditions = Conditions()
-        self._settings, self._state, self._meters = settings, state, meters
+    def __init__(
+        self,
+        settings: QrmSettings,
+        state: Callable[[], NodeState],
+        conditions: Conditions,
+        registry: CollectorRegistry | None = None,
+    ) -> None:
+        self._settings, self._state, self._conditions = settings, state, conditions
+        self._migrations = Counter(
+            "nearfit_page_migrations",
+            "Times that a container's pages were moved, as ok or error.",
+            ["result"],
+            registry=registry,
+        )
         self._cgroups, self._names = Cgroups(settings.cgroup_root), ContainerNameCache(settings.log_root)
         self._pins = BoundPodPins(settings.host_root, self._cgroups)
         self._seen: NodeState | None = None
         self._sets: dict[_Key, Nodes] = {}
-        self._moves: queue.SimpleQueue[tuple[_Key, list[PodCgroup]]] = queue.SimpleQueue()
-        self._queued: set[_Key] = set()
+        self._moves: dict[_Key, Future[None]] = {}
         self._due: dict[_Key, list[float]] = {}
         self._knobs_due = 0.0
 
-    def start(self) -> None:
-        for work in (self._run, *[self._move_pages] * _MOVERS):
-            threading.Thread(target=work, name="enforcer", daemon=True).start()
+    def start(self, tasks: TaskRunner) -> None:
+        self._movers = tasks.pool("page migration", _MOVERS)
+        tasks.start("QRM memory", lambda: self._run(tasks))
 
-    def _run(self) -> None:
-        while True:
-            with self.conditions.noting("cgroups"):
+    def _run(self, tasks: TaskRunner) -> None:
+        while tasks.is_running:
+            with self._conditions.noting("QRM cgroups"):
                 self._step()
-            time.sleep(1)
+            tasks.sleep(1)
 
     def _step(self) -> None:
         state = self._state()
@@ -64,8 +77,8 @@ class Enforcer:
             now = Sets(state)
             sets = {
                 (pod, name): now.of(pod, e)
-                for pod, entries in state.qrm.items()
-                for name, e in entries.items()
+                for pod, allocation in state.of(QRM).items()
+                for name, e in allocation.qrm.items()
             }
             # A container that is new to us may have run anywhere: before a crash, or before it was asked for.
             shrunk = [key for key, nodes in sets.items() if nodes and self._sets.get(key, now.every) - nodes]
@@ -73,15 +86,16 @@ class Enforcer:
             self._due = {key: times for key, times in self._due.items() if times and key in sets}
             self._due |= {key: [0, time.monotonic() + _CALLER_APPLIES_WITHIN] for key in shrunk}
         due = {key for key, times in self._due.items() if times and times[0] <= time.monotonic()}
-        for key, cgroups in list(self._find(due - self._queued)):
-            self._queued.add(key)
-            self._moves.put((key, cgroups))
+        # A move that has not begun will read the newest set when it does.
+        self._moves = {key: move for key, move in self._moves.items() if not (move.running() or move.done())}
+        for key, cgroups in list(self._find(due - self._moves.keys())):
+            self._moves[key] = self._movers.submit(self._move_pages, key, cgroups)
         for key in due:
             del self._due[key][0]
         if time.monotonic() >= self._knobs_due:
             self._knobs_due = time.monotonic() + _KNOB_SECONDS
-            self.conditions.set("knobs", list(self._write_knobs(state)))
-        self.conditions.set("systemd", list(self._pins.apply(state)))
+            self._conditions.set("QRM knobs", list(self._write_knobs(state)))
+        self._conditions.set("QRM pins", list(self._pins.apply(state)))
 
     def _find(self, keys: set[_Key]) -> Iterator[tuple[_Key, list[PodCgroup]]]:
         """Those that are running."""
@@ -95,28 +109,20 @@ class Enforcer:
             ]:
                 yield (pod, container), [pods[pod].child(name) for name in own]
 
-    def _move_pages(self) -> None:
-        while True:
-            key, cgroups = self._moves.get()
-            self._queued.discard(key)
-            # As it is now, which may not be as it was when this was queued.
-            targets = self._sets.get(key, frozenset())
-            sources = Sets(self._state()).every - targets
-            try:
-                for pid in (
-                    (pid for cgroup in cgroups for pid in cgroup.pids()) if sources and targets else ()
-                ):
+    def _move_pages(self, key: _Key, cgroups: list[PodCgroup]) -> None:
+        targets = self._sets.get(key, frozenset())
+        sources = Sets(self._state()).every - targets
+        try:
+            for cgroup in cgroups if sources and targets else ():
+                for pid in cgroup.pids():
                     migrate_pages(pid, sources, targets)
-                self._meters.migrations["ok",] += 1
-            except (NearfitError, OSError) as error:
-                self._meters.migrations["error",] += 1
-                log.warning(
-                    "could not move the pages of %s in pod %s: %s",
-                    quote(key[1]),
-                    key[0],
-                    error,
-                    extra={"pod_uid": key[0]},
-                )
+            self._migrations.labels("ok").inc()
+        except (NearfitError, OSError) as error:
+            self._migrations.labels("error").inc()
+            pod, container = key[0], quote(key[1])
+            log.warning(
+                "could not move the pages of %s in pod %s: %s", container, pod, error, extra={"pod_uid": pod}
+            )
 
     def _knobs_of(self, entry: Entry) -> dict[str, Knob]:
         knobs = {
@@ -129,8 +135,8 @@ class Enforcer:
     def _write_knobs(self, state: NodeState) -> Iterator[str]:
         wanted = {
             (pod, name): knobs
-            for pod, entries in state.qrm.items()
-            for name, e in entries.items()
+            for pod, allocation in state.of(QRM).items()
+            for name, e in allocation.qrm.items()
             if (knobs := self._knobs_of(e))
         }
         for key, cgroups in self._find(set(wanted)):

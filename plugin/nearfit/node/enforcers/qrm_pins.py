@@ -8,7 +8,7 @@ from nearfit.model.gpu_memory_nodes import cpuless_nodes
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.enforcers.systemd_pins import SystemdPins
-from nearfit.placement.qrm.sets import Sets
+from nearfit.placement.qrm.sets import Sets, bound_pods
 
 
 class BoundPodPins:
@@ -18,15 +18,16 @@ class BoundPodPins:
 
     def apply(self, state: NodeState) -> Iterator[str]:
         """Yields warnings."""
-        if not (wanted := state.qrm_holders.keys() | self._pinned):
+        bound = bound_pods(state)
+        if not (wanted := bound.keys() | self._pinned):
             return
         cgroups, sets, cpuless = self._cgroups.pods(), Sets(state), cpuless_nodes(state.machine)
         # A pod that is no longer bound may have a pin from the device plugin, which then looks after it.
-        wanted -= state.numa_pins.keys() - state.qrm_holders.keys()
+        wanted -= state.numa_pins.keys() - bound.keys()
         self._pinned = {pod for pod in wanted if pod in cgroups and cgroups[pod].unit}
         for pod in sorted(self._pinned):
             cgroup = cgroups[pod]
-            if entry := state.qrm_holders.get(pod):
+            if entry := bound.get(pod):
                 nodes = sets.cpuset(pod, entry, cgroup.parent.forbidden(cpuless) if cpuless else cpuless)
             else:
                 # The kernel refuses to empty the cpuset.mems of a running pod.

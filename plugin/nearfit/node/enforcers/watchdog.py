@@ -1,108 +1,117 @@
-"""Acting on the watchdog's findings: a log line, an event and, if the operator opted in, an eviction."""
+"""The watchdog: it reports a container that stays over its GPU memory, and can have its pod evicted."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Collection, Iterable, Mapping, Set
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter
 
 from nearfit.config.limits import LimitSettings
-from nearfit.exporter.snapshot import Snapshot
-from nearfit.kube import actions
+from nearfit.exporter.bookings import ContainerRef
+from nearfit.exporter.snapshot import Row, Snapshot
 from nearfit.kube.client import Forbidden
+from nearfit.kube.events import Event
+from nearfit.kube.evictor import PodEvictor
+from nearfit.kube.node_events import NodeEvents
+from nearfit.kube.objects import ObjectRef
 from nearfit.kube.pods import NodePods
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.units import MIB, PodUid
+from nearfit.model.limits import InForce, Limit, OverrunDetector, ShareSample
+from nearfit.model.units import MIB, GpuUuid, PodUid
+from nearfit.node.manager.protocols import Enforcer
+from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 10
+
+class _Overrun(NamedTuple):
+    message: str
+    seen_at: float
 
 
-class Overruns:
-    """On a thread of its own, since the API server can be slow."""
-
+class Watchdog(Enforcer):
     def __init__(
-        self, settings: LimitSettings, frame: Callable[[], Snapshot], api: NodePods | None, fresh_for: float
-    ):
-        self._settings, self._frame, self._api, self._fresh_for = settings, frame, api, fresh_for
-        self._next_try: dict[PodUid, float] = {}
-        self._told: set[PodUid] = set()
-        self.evictions = 0
-        self.refusal = ""
-        """Set from when the API server forbids an eviction until it allows one."""
+        self,
+        settings: LimitSettings,
+        fresh_for: float,
+        api: NodePods | None,
+        events: NodeEvents | None,
+        registry: CollectorRegistry | None = None,
+    ) -> None:
+        """A reading that is older than `fresh_for` seconds is no ground for action."""
+        self.overruns: Set[tuple[GpuUuid, ContainerRef]] = frozenset()
+        """Any thread may read them."""
+        self._fresh_for, self._api, self._events = fresh_for, api, events
+        self.evictor = PodEvictor(api, self) if api and settings.evict_overruns else None
+        self._detector = OverrunDetector[tuple[GpuUuid, ContainerRef]](settings.overrun_grace, fresh_for)
+        self._by_pod: Mapping[PodUid, _Overrun] = {}
+        self._recorded: set[PodUid] = set()
+        self._refusal = ""
+        self._evictions = Counter(
+            "nearfit_overrun_evictions", "Pods evicted for an overrun.", registry=registry
+        )
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="overruns", daemon=True).start()
+    def start(self, tasks: TaskRunner) -> None:
+        if self.evictor:
+            self.evictor.start(tasks)
 
-    def can_evict(self, uid: PodUid) -> bool:
-        return self._should_evict(uid) and not self.refusal and not (self._api and self._api.error)
-
-    def _should_evict(self, uid: PodUid) -> bool:
-        """Evicting a static pod would only remove its mirror."""
-        pod = self._api.get(uid) if self._api and self._settings.evict_overruns else None
-        return pod is not None and pod.api_uid == uid
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(1)
-            try:
-                self.act()
-            except Exception:
-                log.exception("acting on an overrun failed")
-
-    def act(self) -> None:
-        found = self._current()
-        self._next_try = {uid: due for uid, due in self._next_try.items() if uid in found}
-        self._told &= found.keys()
-        for uid, message in found.items():
-            if uid not in self._next_try:
-                log.warning("pod %s: %s", uid, message, extra={"event": "GpuMemoryOverrun", "pod_uid": uid})
-            if time.monotonic() >= self._next_try.get(uid, 0):
-                done = self._respond(uid, message)
-                self._next_try[uid] = float("inf") if done else time.monotonic() + _RETRY_SECONDS
-
-    def _current(self) -> dict[PodUid, str]:
-        return {
-            PodUid(row.who.pod_uid): (
-                f"Container {quote(row.who.container)} uses {(row.memory_used or 0) // MIB} MiB of GPU "
-                f"{frame.gpu.index}, and booked {(row.memory_limit or 0) // MIB}. Raise its "
-                "nearfit.io/gpu-memory-gib, or have it keep to NEARFIT_GPU_MEMORY_BYTES."
-            )
-            for frame in self._frame().gpus
-            if frame.taken is not None and time.monotonic() - frame.taken <= self._fresh_for
-            for row in frame.rows
-            if row.overrun
+    def observe(self, snapshot: Snapshot) -> None:
+        """Takes each snapshot of the exporter's, so that it acts on the figures that the metrics show."""
+        over = {
+            (found.gpu.uuid, row.who): _Overrun(_describe(row, found.gpu.index), found.taken or 0)
+            for found in snapshot.gpus
+            if time.monotonic() - (found.taken or 0) <= self._fresh_for
+            for row in found.rows
+            if row.overrun is not None and row.is_over
         }
+        self.overruns = self._detector.overruns({key: found.seen_at for key, found in over.items()})
+        before = self._by_pod
+        self._by_pod = {PodUid(key[1].pod_uid): found for key, found in over.items() if key in self.overruns}
+        self._recorded &= self._by_pod.keys()
+        for uid, (message, _) in self._by_pod.items():
+            if uid not in before:
+                log.warning("pod %s: %s", uid, message, extra={"event": "GpuMemoryOverrun", "pod_uid": uid})
+            if uid not in self._recorded and self._api and self._events and (pod := self._api.get(uid)):
+                text = f"{message} Evicting the pod." if self._would_evict(uid) else message
+                self._events.on_object(pod.reference, Event("GpuMemoryOverrun", text))
+                self._recorded.add(uid)
 
-    def _respond(self, uid: PodUid, message: str) -> bool:
-        """False if it should be tried again."""
-        if self._api is None:
-            return True
-        pod = self._api.get(uid)
-        if pod is None:
-            return False
-        evict = self._should_evict(uid)
-        if uid not in self._told:
-            try:
-                text = f"{message} Evicting the pod." if evict else message
-                actions.post_event(
-                    self._api.server, self._api.node_name, pod, actions.Event("GpuMemoryOverrun", text)
-                )
-                self._told.add(uid)
-            except NearfitError as error:
-                log.warning("could not post an event on pod %s: %s", uid, error)
-        if not evict:
-            return uid in self._told
-        # The event may have taken a while, and the overrun may be over.
-        if uid not in self._current():
-            return False
-        try:
-            if actions.evict(self._api.server, pod):
-                log.warning("evicted pod %s", uid, extra={"event": "Evicted", "pod_uid": uid})
-                self.evictions, self.refusal = self.evictions + 1, ""
-        except NearfitError as error:
-            log.warning("could not evict pod %s: %s", uid, error)
-            if isinstance(error, Forbidden):
-                self.refusal = "The API server forbade an eviction. Allow nearfit to create pods/eviction."
-            return False
-        return True
+    def in_force(self, sample: ShareSample) -> InForce:
+        if not sample.is_measured:
+            return InForce.of(Limit.NONE, Limit.NONE)
+        evicts = (
+            self._would_evict(sample.share.pod) and not self._refusal and not (self._api and self._api.error)
+        )
+        return InForce.of(Limit.EVICTION if evicts else Limit.WATCHDOG, Limit.NONE)
+
+    def warnings(self) -> Iterable[str]:
+        return [self._refusal]
+
+    def victims(self, now: float) -> Collection[PodUid]:
+        return self._by_pod.keys()
+
+    def confirm(self, uid: PodUid) -> bool:
+        overrun = self._by_pod.get(uid)
+        return overrun is not None and time.monotonic() - overrun.seen_at <= self._fresh_for
+
+    def on_evicted(self, uid: PodUid, pod: ObjectRef) -> None:
+        log.warning("evicted pod %s", pod, extra={"event": "Evicted", "pod_uid": uid})
+        self._evictions.inc()
+        self._refusal = ""
+
+    def on_failure(self, uid: PodUid, error: NearfitError) -> None:
+        log.warning("could not evict pod %s: %s", uid, error)
+        if isinstance(error, Forbidden):
+            self._refusal = "The API server forbade an eviction. Allow nearfit to create pods/eviction."
+
+    def _would_evict(self, uid: PodUid) -> bool:
+        return bool(self.evictor and self._api and self._api.evictable(uid))
+
+
+def _describe(row: Row, gpu_index: int) -> str:
+    return (
+        f"Container {quote(row.who.container)} uses {(row.memory_used or 0) // MIB} MiB of GPU {gpu_index}, "
+        f"and is allocated {(row.memory_limit or 0) // MIB}. Raise its nearfit.io/gpu-memory-gib, "
+        "or have it keep to NEARFIT_GPU_MEMORY_BYTES."
+    )

@@ -8,12 +8,15 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from prometheus_client import CollectorRegistry, Counter
+
 from nearfit.formats import checkpoint
 from nearfit.host.files import FileTooLarge, read_bounded, write_atomically
+from nearfit.model.allocation import SLICES, WHOLE_GPUS, Source
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
-from nearfit.model.state import NodeState
-from nearfit.runtime.metrics import Metrics
+from nearfit.model.state import Allocations, NodeState
+from nearfit.runtime.metrics import DurationHistogram
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +51,7 @@ def read_state(state_dir: Path) -> NodeState | None:
 class StateStore:
     """Any thread may read `books`. One thread changes them."""
 
-    def __init__(self, state_dir: Path, meters: Metrics | None = None) -> None:
-        self._meters = meters or Metrics()
-        self._meters.writes.update({("ok",): 0, ("error",): 0})
+    def __init__(self, state_dir: Path, registry: CollectorRegistry | None = None) -> None:
         self._path = state_dir / CHECKPOINT
         self._lock = _lock(state_dir)
         self.damage = ""
@@ -64,6 +65,18 @@ class StateStore:
         self._spare = state_dir / _SPARE
         self.state = self._stored or self._from_spare()
         self._spared: object = None
+        writes = Counter(
+            "nearfit_checkpoint_writes",
+            "Writes of the checkpoint, as ok or error.",
+            ["result"],
+            registry=registry,
+        )
+        self._written, self._failed = writes.labels("ok"), writes.labels("error")
+        self._write_times = DurationHistogram(
+            "nearfit_checkpoint_write_duration_seconds",
+            "How long each took, with its syncs.",
+            registry=registry,
+        )
 
     def _restore(self) -> NodeState | None:
         try:
@@ -80,23 +93,24 @@ class StateStore:
             return None
 
     def _from_spare(self) -> NodeState:
-        """Slices have their CDI specs as a second record. QRM's grants have this."""
         try:
             spare = checkpoint.decode(read_bounded(self._spare))
         except (OSError, NearfitError):
             return NodeState()
-        log.info("rebuilt the QRM grants of %d pods from %s", len(spare.qrm), self._spare)
-        return NodeState(qrm=spare.qrm, imported=spare.imported)
+        allocations, imported = _without_other_record(spare)
+        count = sum(map(len, allocations.values()))
+        log.info("rebuilt the allocations of %d pods from %s", count, self._spare)
+        return NodeState(allocations=allocations, imported=imported)
 
     def _keep_spare(self, state: NodeState, content: bytes) -> None:
-        """Not synced: it is for damage to the checkpoint, which a power cut does not do."""
-        if (state.qrm, state.imported) != self._spared:
+        """The spare is not synced: it is for damage to the checkpoint, which a power cut does not cause."""
+        if (wanted := _without_other_record(state)) != self._spared:
             with contextlib.suppress(OSError):
-                if state.qrm or state.imported:
+                if any(wanted):
                     write_atomically(self._spare, content, durable=False)
                 else:
                     self._spare.unlink(missing_ok=True)
-                self._spared = state.qrm, state.imported
+                self._spared = wanted
 
     def close(self) -> None:
         os.close(self._lock)
@@ -113,15 +127,15 @@ class StateStore:
             try:
                 write_atomically(self._path, content := checkpoint.encode(state), durable=True)
             except OSError as error:
-                self._meters.writes["error",] += 1
+                self._failed.inc()
                 # The file may or may not have been replaced.
                 self._stored = None
                 raise NearfitError(
                     f"cannot write {self._path}: {error.strerror}. Nothing is granted or released until "
                     "--state-dir is writable and has room."
                 ) from None
-            self._meters.writes["ok",] += 1
-            self._meters.write_times.add((), time.perf_counter() - began)
+            self._written.inc()
+            self._write_times.observe(time.perf_counter() - began)
             self._keep_spare(state, content)
         self.state = self._stored = state
 
@@ -140,6 +154,14 @@ class StateStore:
     def rewrite_if_missing(self) -> None:
         if not self._path.exists():
             self._stored = None
+
+
+def _without_other_record(state: NodeState) -> tuple[dict[Source, Allocations], str]:
+    """What needs the spare. Slices can be rebuilt from their CDI specs, and whole GPUs from the kubelet."""
+    spared = {
+        source: found for source, found in state.allocations.items() if source not in (SLICES, WHOLE_GPUS)
+    }
+    return spared, state.imported
 
 
 def _lock(state_dir: Path) -> int:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from nearfit.model.allocation import SLICES, Allocation
 from nearfit.model.qrm import Level, Role
 from nearfit.model.request import NumaPolicy, PodRequest
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, in_gib, join_ids
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
 from nearfit.placement.qrm.sets import Sets
@@ -46,7 +47,7 @@ def hints(state: NodeState, request: Request, slices: PodRequest | None = None) 
 
 def _pin(state: NodeState, request: Request) -> frozenset[NumaId]:
     """The nodes that the device plugin has charged the pod to."""
-    return frozenset(state.pods[request.pod].numa if request.pod in state.pods else ())
+    return frozenset(state.of(SLICES)[request.pod].numa if request.pod in state.of(SLICES) else ())
 
 
 def _room(state: NodeState, request: Request) -> dict[NumaId, int]:
@@ -119,7 +120,7 @@ def _near_its_gpus(
 ) -> Hints:
     """A pod bound away from every GPU with room would wait for good. If all are away, all stay."""
     local_node, given = state.machine.local_node, frozenset(node for node, size in room.items() if size)
-    if allocation := state.pods.get(request.pod):
+    if allocation := state.of(SLICES).get(request.pod):
         near = [nodes for nodes in found.sets if _is_near(state, allocation, given.intersection(nodes))]
     elif slices and slices.slices:
         strict = replace(slices, options=replace(slices.options, numa_policy=NumaPolicy.REQUIRED))

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from nearfit.model.allocation import QRM, Allocation
 from nearfit.model.qrm import Entry, Level, Role, holder
 from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, join_ids
 from nearfit.placement.qrm.hints import require_room
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
+from nearfit.placement.qrm.sets import entries_of
 
 MOST_CONTAINERS = 4096
 
@@ -23,7 +25,7 @@ def allocate(state: NodeState, request: Request) -> Outcome:
     request.check(state)
     if request.is_left_alone:
         return Outcome(state, None)
-    entries, entry = state.qrm.get(request.pod, {}), request.entry
+    entries, entry = entries_of(state, request.pod), request.entry
     stored, held = entries.get(request.container), holder(entries)
     if stored and stored.quantity >= entry.quantity and not request.resizing:
         return Outcome(state, stored, is_new=False)
@@ -81,19 +83,16 @@ def _bind(state: NodeState, request: Request, entry: Entry) -> Entry:
 
 
 def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outcome:
-    before = state.qrm.get(pod, {})
+    before = entries_of(state, pod)
     # The pod's own entry has served once a container takes over whatever it holds.
     kept = {n: e for n, e in before.items() if e.role is not Role.POD or (e.charges and not entry.charges)}
     if (entries := kept | {container: entry}) == before:
         return Outcome(state, entry)
-    if len(entries) > len(before) and sum(map(len, state.qrm.values())) >= MOST_CONTAINERS:
+    if (
+        len(entries) > len(before)
+        and sum(len(found.qrm) for found in state.of(QRM).values()) >= MOST_CONTAINERS
+    ):
         raise NoRoom(
             f"the books hold {MOST_CONTAINERS} containers, which is the limit. The caller must remove pods."
         )
-    return Outcome(replace(state, qrm={**state.qrm, pod: entries}), entry)
-
-
-def remove(state: NodeState, *pods: PodUid) -> NodeState:
-    if state.qrm.keys().isdisjoint(pods):
-        return state
-    return replace(state, qrm={pod: entries for pod, entries in state.qrm.items() if pod not in pods})
+    return Outcome(state.with_allocation(Allocation.of_qrm(pod, entries)), entry)

@@ -1,11 +1,12 @@
 """A caller's request, checked."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entry, Level, Role, holder
 from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, join_ids
+from nearfit.placement.qrm.sets import entries_of
 
 
 class Unsupported(NearfitError):
@@ -49,18 +50,16 @@ class Request:
         """Whether it is the one to hold a bound pod's charge. A second main container is not."""
         if not self.entry.is_bound or self.entry.role is Role.SIDECAR:
             return False
-        name, held = holder(state.qrm.get(self.pod, {})) or (self.container, self.entry)
+        name, held = holder(entries_of(state, self.pod)) or (self.container, self.entry)
         return name == self.container or Role.POD in (held.role, self.entry.role)
 
     def held(self, state: NodeState) -> Entry | None:
         """The pod's charge so far, which a resize needs."""
-        found = holder(state.qrm.get(self.pod, {}))
+        found = holder(entries_of(state, self.pod))
         if self.resizing and not found:
             raise Unsupported(f"container {quote(self.container)} has no grant that could be resized")
         return found[1] if found else None
 
     def others(self, state: NodeState) -> NodeState:
         """The books without anything of this pod's, through either API."""
-        if self.pod not in state.numa_pins:
-            return state
-        return replace(state.without([self.pod]), qrm={p: e for p, e in state.qrm.items() if p != self.pod})
+        return state.without([self.pod]) if self.pod in state.numa_pins else state

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote as in_path
 
 import msgspec
 
-from nearfit.kube.client import ApiServer, Reflector
+from nearfit.kube.client import ApiServer
+from nearfit.kube.informer import Informer
 from nearfit.model import names
 from nearfit.model.errors import quote
 from nearfit.model.units import PodUid
+from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.api_objects import PODS
 from nearfit.scheduler.framework.gangs import Gangs, Group
 from nearfit.scheduler.framework.pods import GangName
@@ -90,31 +92,31 @@ class Groups:
         on_change: Callable[[GangName], object],
     ) -> None:
         self._server, self._gangs, self._on_change = server, gangs, on_change
-        self._unlisted = {_GROUPS, PODS}
-        self._followers: list[Reflector[Any]] = [
-            Reflector(
+        self._informers: list[Informer[Any, Any]] = [
+            Informer(
                 server,
                 _GROUPS,
-                "",
                 _read_group,
-                partial(hand_over, self._list_groups),
-                partial(hand_over, self._group),
+                itemgetter(0),
                 optional=True,
+                on_change=self._group,
+                run_update=hand_over,
             ),
-            Reflector(
+            Informer(
                 server,
                 PODS,
-                _SUCCEEDED,
                 _read_done,
-                partial(hand_over, self._list_done),
-                partial(hand_over, self._done),
-                names.POD_GROUP,
+                attrgetter("gang", "uid"),
+                field_selector=_SUCCEEDED,
+                label_selector=names.POD_GROUP,
+                on_change=self._done,
+                run_update=hand_over,
             ),
         ]
 
-    async def run(self) -> None:
-        for follower in self._followers:
-            follower.start()
+    async def run(self, tasks: TaskRunner) -> None:
+        for informer in self._informers:
+            informer.start(tasks)
         while True:
             before = self.trouble
             await asyncio.sleep(1)
@@ -122,25 +124,17 @@ class Groups:
                 log.warning("nearfit %s", self.trouble)
 
     def read_once(self) -> None:
-        for follower in self._followers:
-            follower.list_once()
+        for informer in self._informers:
+            informer.list_once()
 
     @property
     def is_loading(self) -> bool:
         """If they cannot be read, only gangs wait."""
-        return bool(self._unlisted) and not self.trouble
+        return not all(informer.has_synced for informer in self._informers) and not self.trouble
 
     @property
     def trouble(self) -> str:
-        return next((f"cannot follow PodGroups: {f.error}" for f in self._followers if f.error), "")
-
-    def _list_groups(self, groups: list[tuple[GangName, Group]]) -> None:
-        listed = dict(groups)
-        for found in [found for found in self._gangs.groups.items() if found[0] not in listed]:
-            self._group(found, deleted=True)
-        for found in groups:
-            self._group(found, deleted=False)
-        self._unlisted.discard(_GROUPS)
+        return next((f"cannot follow PodGroups: {f.error}" for f in self._informers if f.error), "")
 
     def _group(self, found: tuple[GangName, Group], deleted: bool) -> None:
         gang, group = found
@@ -149,16 +143,6 @@ class Groups:
             self._gangs.groups[gang] = group
         if deleted or before is None or before._replace(said=group.said) != group:
             self._on_change(gang)
-
-    def _list_done(self, pods: list[_Done]) -> None:
-        known = [
-            _Done(gang, *pod) for gang, some in self._gangs.members.items() for pod in some.succeeded.items()
-        ]
-        for pod in set(known) - set(pods):
-            self._done(pod, deleted=True)
-        for pod in pods:
-            self._done(pod, deleted=False)
-        self._unlisted.discard(PODS)
 
     def _done(self, pod: _Done, deleted: bool) -> None:
         self._gangs.set_succeeded(pod.gang, pod.uid, None if deleted else pod.owner)

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from nearfit.kube import actions
 from nearfit.kube.client import Rejected
+from nearfit.kube.events import Event, EventRecorder
+from nearfit.kube.objects import ObjectRef
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
@@ -45,12 +46,13 @@ class Service:
     leases: Leases
     make: Callable[[], Dispatcher]
     trouble: Callable[[], str]
+    events: EventRecorder
+    status_writer: ThreadPoolExecutor
+    """One thread, so that a later status cannot be overtaken, and no binding waits behind one."""
     dispatcher: Dispatcher | None = None
     _wake: asyncio.Event = field(default_factory=asyncio.Event)
     _held: dict[PodUid, asyncio.Future[str]] = field(default_factory=dict)
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
-    # One thread, so that a later status cannot be overtaken, and no binding waits behind an event.
-    _reporter: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _failure: str = ""
 
     async def run(self) -> None:
@@ -149,7 +151,7 @@ class Service:
                     effect.message,
                     extra={"event": effect.reason},
                 )
-                return self._write(lambda: writes.end(server, effect))
+                return self._write(lambda: writes.end(server, self.events, effect))
             case Unmark(pod):
                 return self._write(lambda: writes.annotate(server, pod, {names.ENDING: None}))
             case Bind():
@@ -198,7 +200,7 @@ class Service:
 
     async def _report(self, news: Tell | SetStatus) -> None:
         try:
-            await asyncio.get_running_loop().run_in_executor(self._reporter, self._post, news)
+            await asyncio.get_running_loop().run_in_executor(self.status_writer, self._post, news)
         except NearfitError as error:
             self._complain(error)
             if isinstance(news, SetStatus) and self.dispatcher and not isinstance(error, Rejected):
@@ -210,11 +212,9 @@ class Service:
             return
         about = list(map(writes.name_of, news.pods if news.reason != "GangScheduled" else ()))
         if news.gang and news.group_uid:
-            about.insert(0, actions.PodName(*news.gang, news.group_uid, "PodGroup", groups.API_VERSION))
+            about.insert(0, ObjectRef(*news.gang, news.group_uid, "PodGroup", groups.API_VERSION))
         for thing in about:
-            actions.post_event(
-                self.leases.server, "", thing, actions.Event(news.reason, news.message, news.warning)
-            )
+            self.events.record(thing, Event(news.reason, news.message, news.warning))
 
     def _complain(self, error: NearfitError) -> None:
         if str(error) != self._failure:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from nearfit.config.scheduler import SchedulerSettings
 from nearfit.kube.client import ApiServer
+from nearfit.kube.events import EventRecorder
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
@@ -23,9 +24,14 @@ log = logging.getLogger(__name__)
 
 class Preemptor:
     def __init__(
-        self, settings: SchedulerSettings, mirror: Mirror, server: ApiServer, clock: Callable[[], float]
+        self,
+        settings: SchedulerSettings,
+        mirror: Mirror,
+        server: ApiServer,
+        events: EventRecorder,
+        clock: Callable[[], float],
     ) -> None:
-        self.victims = 0
+        self.victims, self._events = 0, events
         self._settings, self._mirror, self._server, self._clock = settings, mirror, server, clock
         self._cluster = mirror.cluster
         self._tasks: dict[PodUid, asyncio.Task[None]] = {}
@@ -77,7 +83,7 @@ class Preemptor:
     async def _end(self, pod: Pod, victims: list[Pod]) -> None:
         try:
             await asyncio.to_thread(
-                writes.end, self._server, End.for_preemptor(pod, victims, self._cluster.gangs)
+                writes.end, self._server, self._events, End.for_preemptor(pod, victims, self._cluster.gangs)
             )
             await asyncio.sleep(SETTLING_SECONDS)
         except NearfitError as error:

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from nearfit.runtime.metrics import Key, Timings
+from nearfit.runtime.exposition import Key, Timings
 
 _BUFFER = 1000
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nearfit.model import names
-from nearfit.model.state import Allocation
+from nearfit.model.allocation import SLICES, Allocation
 from nearfit.model.units import PodUid
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.gangs import Gangs
@@ -144,10 +144,10 @@ class Cluster:
         """The reserved pod with its plan as it now stands. None if the node has since given the room away."""
         promise = self.reservations.get(uid)
         view = promise and self.view(promise.pod.node)
-        if not promise or not view or (promise.allocation and uid not in view.state.pods):
+        if not promise or not view or (promise.allocation and uid not in view.state.of(SLICES)):
             self.release(uid)
             return None
-        allocation = view.state.pods.get(uid)
+        allocation = view.state.of(SLICES).get(uid)
         self.reservations[uid] = Promise(
             planned := promise.pod.planned(view.node.name, allocation), allocation, expires
         )
@@ -211,13 +211,6 @@ class Cluster:
                     if uid not in view.pods:
                         table.put(view.plus(replace(other, stays=True), allocation))
             yield table
-
-    def keep_only(self, *, nodes: Iterable[str] | None = None, pods: Iterable[PodUid] | None = None) -> None:
-        """After a fresh listing, which shows any deletion that was missed."""
-        for name in self.nodes.keys() - nodes if nodes is not None else ():
-            self.remove_node(name)
-        for uid in self.pods.keys() - pods if pods is not None else ():
-            self.remove_pod(uid)
 
 
 def _expired(promises: dict[PodUid, Promise], now: float) -> list[PodUid]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from nearfit.model.state import Allocation
+from nearfit.model.allocation import SLICES, Allocation
 from nearfit.model.units import WHOLE_PERCENT
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod
@@ -14,7 +14,7 @@ Amounts = Mapping[Hashable, int]
 _MOST_STEPS = 2000
 
 
-def holdings(view: View, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
+def container_gpus(view: View, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
     """What it has on the node, or would have with this grant."""
     held: Counter[Hashable] = Counter(
         {"cpu": pod.cpu, "memory": pod.memory, "pods": 1, "whole": pod.whole_gpus}
@@ -23,7 +23,7 @@ def holdings(view: View, pod: Pod, allocation: Allocation | None = None) -> Coun
     pin = allocation.numa if allocation else view.state.numa_pins.get(pod.uid, {})
     for node, size in pin.items():
         held["numa", node] = size
-    allocation = allocation or view.state.pods.get(pod.uid)
+    allocation = allocation or view.state.of(SLICES).get(pod.uid)
     for uuid, load in allocation.loads.items() if allocation else ():
         held["gib", uuid], held["percent", uuid] = load.memory, load.percent
         held["tenant", uuid], held["exclusive", uuid] = 1, load.exclusive
@@ -31,7 +31,7 @@ def holdings(view: View, pod: Pod, allocation: Allocation | None = None) -> Coun
 
 
 def lacking(view: View, pod: Pod, allocation: Allocation | None) -> Amounts:
-    state, need = view.state, holdings(view, pod, allocation)
+    state, need = view.state, container_gpus(view, pod, allocation)
     free = dict[Hashable, int](view.free._asdict().items())
     free |= {
         ("numa", id_): state.machine.node[id_].allocatable - state.numa_assigned[id_]
@@ -44,7 +44,9 @@ def lacking(view: View, pod: Pod, allocation: Allocation | None) -> Amounts:
         short["gib", uuid] = load.memory + wanted.memory - state.machine.gpu[uuid].allocatable
         short["percent", uuid] = load.percent + wanted.percent - WHOLE_PERCENT
         short["exclusive", uuid] = load.exclusive
-        short["tenant", uuid] = wanted.exclusive * sum(uuid in other.loads for other in state.pods.values())
+        short["tenant", uuid] = wanted.exclusive * sum(
+            uuid in other.loads for other in state.of(SLICES).values()
+        )
     return {key: size for key, size in short.items() if size > 0}
 
 

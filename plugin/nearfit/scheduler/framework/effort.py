@@ -7,9 +7,10 @@ remembered, so each try gets further than the one before.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from nearfit.model.allocation import Allocation
 from nearfit.model.errors import NearfitError
 from nearfit.model.request import PodRequest
-from nearfit.model.state import Allocation, NodeState
+from nearfit.model.state import NodeState
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod

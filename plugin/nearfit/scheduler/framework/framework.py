@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearfit.model import names
+from nearfit.model.allocation import Allocation
 from nearfit.model.errors import NearfitError
 from nearfit.model.plan import Plan
 from nearfit.model.policies import DEFAULT_POLICY, POLICIES
 from nearfit.model.request import GpuPolicy, InvalidRequest, PodRequest
-from nearfit.model.state import Allocation
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework import plugins
 from nearfit.scheduler.framework.constraints import parse_constraints

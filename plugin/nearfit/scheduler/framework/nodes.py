@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from nearfit.model.allocation import SLICES, WHOLE_GPUS, Allocation, DeviceShare
 from nearfit.model.machine import Pool
 from nearfit.model.request import InvalidRequest, PodRequest
-from nearfit.model.state import Allocation, NodeState, WholeGrant
+from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.placement.fit import Refusal, place
 from nearfit.placement.links import best_set, loneliest_first
@@ -66,7 +67,7 @@ class View:
         """Bound pods that have no grant take what room there is before any newcomer."""
         view = self
         for pod in self.pods.values() if self.node.state else ():
-            if pod.limits and pod.uid not in view.state.pods:
+            if pod.limits and pod.uid not in view.state.of(SLICES):
                 try:
                     outcome = view.fit(pod, pod.request())
                 except InvalidRequest:
@@ -91,16 +92,14 @@ class View:
     @property
     def leaving(self) -> set[PodUid]:
         """Those that are ending, or that the API server has let go and the node has not."""
-        held = {*self.state.pods, *(whole.pod for whole in self.state.whole)}
+        held = {*self.state.of(SLICES), *self.state.of(WHOLE_GPUS)}
         return {pod.uid for pod in self.pods.values() if pod.terminating} | (held - self.pods.keys())
 
     def whole_gpus_for(self, pod: Pod) -> tuple[GpuUuid, ...]:
         """Those that it has, or that the kubelet is likely to give it."""
         state, count = self.state, pod.whole_gpus
-        if held := tuple(
-            uuid for allocation in state.whole if allocation.pod == pod.uid for uuid in allocation.gpus
-        ):
-            return held
+        if held := state.of(WHOLE_GPUS).get(pod.uid):
+            return held.whole_gpus
         pool = (gpu for gpu in state.machine.gpus if count and gpu.pool is Pool.WHOLE and not gpu.unavailable)
         free = [gpu.uuid for gpu in pool if gpu.uuid not in state.held_whole]
         return best_set(state.machine.links, loneliest_first(state.machine.links, free), count)
@@ -117,12 +116,10 @@ class View:
 
     def booked(self, pod: Pod, allocation: Allocation | None) -> NodeState:
         state = self.state.with_allocation(allocation) if allocation else self.state
-        if (
-            pod.whole_gpus
-            and all(held.pod != pod.uid for held in state.whole)
-            and (gpus := self.whole_gpus_for(pod))
-        ):
-            state = replace(state, whole=(*state.whole, WholeGrant(pod.uid, "", gpus)))
+        if pod.whole_gpus and pod.uid not in state.of(WHOLE_GPUS) and (gpus := self.whole_gpus_for(pod)):
+            state = state.with_allocation(
+                Allocation(pod.uid, (DeviceShare.of_whole("", gpus),), source=WHOLE_GPUS)
+            )
         return state
 
     def plus(self, pod: Pod, allocation: Allocation | None) -> "View":
@@ -133,9 +130,5 @@ class View:
 
     def minus(self, uids: Collection[PodUid]) -> "View":
         free = self.free.after((self.pods[uid] for uid in uids if uid in self.pods), -1)
-        state = replace(
-            self.state.without(uids),
-            whole=tuple(held for held in self.state.whole if held.pod not in uids),
-            qrm={pod: entries for pod, entries in self.state.qrm.items() if pod not in uids},
-        )
+        state = self.state.without(uids)
         return View(self.node, state, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free)

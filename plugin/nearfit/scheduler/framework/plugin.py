@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nearfit.model.allocation import Allocation
 from nearfit.model.request import ContainerRequest, PodRequest
-from nearfit.model.state import Allocation
 from nearfit.scheduler.framework.mix import Mix
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.pods import Pod

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nearfit.model import names
+from nearfit.model.allocation import Allocation
 from nearfit.model.concurrency import ConcurrencyGroups
 from nearfit.model.plan import write_plan
 from nearfit.model.request import ContainerRequest, PlacementOptions, PodRequest
-from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import Affinity, Expression
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearfit.model.allocation import Allocation
 from nearfit.model.plan import Plan
 from nearfit.model.request import PodRequest
-from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
-from nearfit.scheduler.framework.cover import fewest, holdings, lacking
+from nearfit.scheduler.framework.cover import container_gpus, fewest, lacking
 from nearfit.scheduler.framework.framework import Attempt
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.plugins import FILTERS
@@ -96,7 +96,7 @@ def on_node(attempt: Attempt, view: View, rules: Rules) -> Candidate | None:
         return None
     emptied, offers = (
         view.minus({other.uid for other in takable}),
-        [(other, holdings(view, other)) for other in takable],
+        [(other, container_gpus(view, other)) for other in takable],
     )
     options = []
     for allocation in _placements(attempt, emptied, view):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nearfit.model import names
 from nearfit.model.units import WHOLE_PERCENT, PodUid
-from nearfit.runtime.metrics import Timings
+from nearfit.runtime.exposition import Timings
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.queue.effects import Effect, Refuse, Tell

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nearfit.model import names
+from nearfit.model.allocation import Allocation
 from nearfit.model.plan import Plan
-from nearfit.model.state import Allocation
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.effort import OutOfTime

@@ -5,7 +5,6 @@ We never call it: NVIDIA's plugin gives each health event to just one of its wat
 
 import contextlib
 import re
-import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Machine, Pool
 from nearfit.model.units import GpuUuid
 from nearfit.node.frontends.deviceplugin.dra_driver import DRIVER, DraDriver
+from nearfit.runtime.tasks import TaskRunner
 
 _KNOWN_SOCKET = re.compile(r"nvidia.?(gpu|mig)|vgpu|gpushare", re.IGNORECASE)
 # A restarting kubelet deletes the rival's socket too, and it takes a moment to make another.
@@ -36,9 +36,9 @@ class Conflict:
 
 class ConflictDetector:
     def __init__(
-        self, settings: HostSettings, clock: Callable[[], float] = time.monotonic, api: NodePods | None = None
+        self, settings: HostSettings, clock: Callable[[], float], api: NodePods | None, tasks: TaskRunner
     ) -> None:
-        self._dra_driver = DraDriver(settings, api)
+        self._dra_driver = DraDriver(settings, api, tasks)
         self._directory = settings.plugins_dir
         self._proc_root = settings.proc_root
         self._clock = clock
@@ -46,22 +46,22 @@ class ConflictDetector:
         self._listed: set[str] = set()
 
     def find(
-        self, machine: Machine, assignments: DeviceCheckpoint | None, listed: Set[str] = frozenset()
+        self, machine: Machine, checkpoint: DeviceCheckpoint | None, listed: Set[str] = frozenset()
     ) -> Conflict | None:
         """`listed` has the IDs of nvidia.com/gpu that we advertise ourselves."""
         # An ID that we have withdrawn is still ours until the kubelet's checkpoint has dropped it too.
         with contextlib.suppress(NearfitError):
-            if self._listed - listed and assignments:
-                self._listed.intersection_update(assignments.registered.get(names.WHOLE_GPU, ()))
+            if self._listed - listed and checkpoint:
+                self._listed.intersection_update(checkpoint.registered.get(names.WHOLE_GPU, ()))
         self._listed |= listed
-        if conflict := self._look(machine, assignments):
+        if conflict := self._look(machine, checkpoint):
             self._last = conflict, self._clock()
         elif self._last and self._clock() - self._last[1] > _LINGER_SECONDS:
             self._last = None
         return self._last[0] if self._last else None
 
-    def _look(self, machine: Machine, assignments: DeviceCheckpoint | None) -> Conflict | None:
-        plugin = self._device_plugin(machine, assignments)
+    def _look(self, machine: Machine, checkpoint: DeviceCheckpoint | None) -> Conflict | None:
+        plugin = self._device_plugin(machine, checkpoint)
         if not (gpus := self._dra_driver.gpus(machine)):
             return plugin
         name = f"NVIDIA's DRA driver {DRIVER}"
@@ -69,7 +69,7 @@ class ConflictDetector:
             return Conflict(f"{plugin.name} and {name}", plugin.gpus | gpus, plugin.takes_whole)
         return Conflict(name, gpus, takes_whole=False)
 
-    def _device_plugin(self, machine: Machine, assignments: DeviceCheckpoint | None) -> Conflict | None:
+    def _device_plugin(self, machine: Machine, checkpoint: DeviceCheckpoint | None) -> Conflict | None:
         sockets = [
             name
             for name in sorted(list_names(self._directory))
@@ -80,16 +80,16 @@ class ConflictDetector:
         if not sockets or not machine.gpus:
             return None
         try:
-            sold = _sold_by_others(machine, assignments, self._listed)
+            advertised = _advertised_by_others(machine, checkpoint, self._listed)
         except NearfitError:
-            sold = {}  # The sockets' names still tell.
-        gpus = frozenset().union(*sold.values()) or frozenset(machine.gpu)
+            advertised = {}  # The sockets' names still tell.
+        gpus = frozenset().union(*advertised.values()) or frozenset(machine.gpu)
         for name in sockets:
             if _KNOWN_SOCKET.search(name) and (pid := listener(self._directory / name)) is not None:
                 return Conflict(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
         # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
-        if sold and any(listener(self._directory / name) is not None for name in sockets):
-            return Conflict(f"serving {quote(min(sold))}", gpus, names.WHOLE_GPU in sold)
+        if advertised and any(listener(self._directory / name) is not None for name in sockets):
+            return Conflict(f"serving {quote(min(advertised))}", gpus, names.WHOLE_GPU in advertised)
         return None
 
     def _process(self, pid: int) -> str:
@@ -97,17 +97,17 @@ class ConflictDetector:
         return f"{quote(name)} " if name else ""
 
 
-def _sold_by_others(
-    machine: Machine, assignments: DeviceCheckpoint | None, listed: Set[str]
+def _advertised_by_others(
+    machine: Machine, checkpoint: DeviceCheckpoint | None, listed: Set[str]
 ) -> dict[str, set[GpuUuid]]:
     ours = {*names.COUNTED_RESOURCES}
     if any(gpu.pool is Pool.WHOLE for gpu in machine.gpus):
         ours.add(names.WHOLE_GPU)
-    sold = {}
-    for resource, ids in (assignments.registered if assignments else {}).items():
+    advertised = {}
+    for resource, ids in (checkpoint.registered if checkpoint else {}).items():
         # The kubelet keeps one list for each resource, so one that has other IDs too is not ours.
         own = listed if resource == names.WHOLE_GPU and listed >= set(ids) else ()
         text = "" if resource in ours else " ".join(id_ for id_ in ids if id_ not in own)
         if gpus := {uuid for uuid in machine.gpu if uuid in text}:
-            sold[resource] = gpus
-    return sold
+            advertised[resource] = gpus
+    return advertised

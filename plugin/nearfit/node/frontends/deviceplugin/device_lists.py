@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from nearfit.kubelet.device_checkpoint import DeviceCheckpoint, PodDevices
 from nearfit.model import names
+from nearfit.model.allocation import SLICES, DeviceShare
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Links, Machine, Pool
-from nearfit.model.state import DeviceShare, NodeState
+from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
 
 LARGEST_LIST = 4 * MIB
@@ -40,41 +41,41 @@ class DeviceList:
 class Holders:
     """The pods in the kubelet's checkpoint, and which of them have or had a cgroup."""
 
-    assignments: DeviceCheckpoint | None = None
+    checkpoint: DeviceCheckpoint | None = None
     live: frozenset[PodUid] = frozenset()
     once_live: frozenset[PodUid] = frozenset()
 
-    def updated(self, assignments: DeviceCheckpoint | None, cgroups: Iterable[PodUid] | None) -> "Holders":
+    def updated(self, checkpoint: DeviceCheckpoint | None, cgroups: Iterable[PodUid] | None) -> "Holders":
         """What could not be read this time stays as it was."""
-        assignments = assignments or self.assignments
-        pods = frozenset(assignments.pods if assignments else ())
+        checkpoint = checkpoint or self.checkpoint
+        pods = frozenset(checkpoint.pods if checkpoint else ())
         live = pods.intersection(self.live if cgroups is None else cgroups)
-        return Holders(assignments, live, live | (pods & self.once_live))
+        return Holders(checkpoint, live, live | (pods & self.once_live))
 
-    def claims(self) -> Iterator[tuple[PodUid, PodDevices]]:
-        if self.assignments:
-            yield from ((pod, self.assignments.claims(pod)) for pod in self.assignments.pods)
+    def devices(self) -> Iterator[tuple[PodUid, PodDevices]]:
+        if self.checkpoint:
+            yield from ((pod, self.checkpoint.devices(pod)) for pod in self.checkpoint.pods)
 
     def whole_ids(self) -> set[str]:
         """Those of live pods, including pods that wait for their GPU."""
-        entries = self.assignments.uncounted if self.assignments else ()
+        entries = self.checkpoint.uncounted if self.checkpoint else ()
         whole = (ids for pod, _, resource, ids in entries if resource == names.WHOLE_GPU and pod in self.live)
         return set().union(*whole)
 
 
 def device_lists_for(state: NodeState, holders: Holders, *, whole_contested: bool) -> dict[str, DeviceList]:
     """A resource that this node has nothing of is left out."""
-    offers = {}
+    lists = {}
     for resource in names.COUNTED_RESOURCES:
         if items := _counted(resource, state, holders):
-            offers[resource] = DeviceList(items)
+            lists[resource] = DeviceList(items)
     # A GPU that has left the pool stays listed while it is held, or a kubelet restart would fail its pod.
     held = state.held_whole | holders.whole_ids()
     gpus = [gpu for gpu in state.machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
     if gpus:
         items = {gpu.uuid: _whole(gpu, state.machine, is_held=gpu.uuid in held) for gpu in gpus}
-        offers[names.WHOLE_GPU] = DeviceList(items, state.machine.links, whole_contested)
-    return offers
+        lists[names.WHOLE_GPU] = DeviceList(items, state.machine.links, whole_contested)
+    return lists
 
 
 def _whole(gpu: Gpu, machine: Machine, *, is_held: bool) -> Item:
@@ -95,10 +96,10 @@ def _sizes(resource: str, state: NodeState) -> tuple[int, int]:
     machine = state.machine
     if resource == names.NUMA_MEMORY:
         total = sum(node.allocatable // GIB for node in machine.numa)
-        if not state.qrm_holders:
+        if not any(found.numa for found in state.all_allocations() if found.source != SLICES):
             return total, total
-        # What QRM has not taken. A pod's own IDs stand for what it has through both.
-        pinned = state.by_node(allocation.numa for allocation in state.pods.values())
+        # It offers what other APIs have not taken. A pod's own IDs stand for what it has through both.
+        pinned = state.by_node(allocation.numa for allocation in state.of(SLICES).values())
         return total, min(total, sum((free + pinned[node]) // GIB for node, free in state.numa_free.items()))
     pool = [gpu for gpu in machine.gpus if gpu.pool is Pool.SLICES]
     return _units(resource, pool), _units(resource, (gpu for gpu in pool if not gpu.unavailable))
@@ -131,11 +132,11 @@ def _counted(resource: str, state: NodeState, holders: Holders) -> dict[str, Ite
     # an ended pod come last: a kubelet that has just restarted still counts them as taken.
     rank: dict[str, int] = {}
     on_cordoned = 0
-    for pod, claims in holders.claims():
-        allocation = state.pods.get(pod)
-        slices = {held.container: held for held in allocation.slices} if allocation else {}
-        for container, claim in claims.items():
-            ids = sorted(claim.ids.get(resource, ()))
+    for pod, devices in holders.devices():
+        allocation = state.of(SLICES).get(pod)
+        slices = {held.container: held for held in allocation.devices} if allocation else {}
+        for container, held in devices.items():
+            ids = sorted(held.ids.get(resource, ()))
             # Until the driver is up there are no free IDs, and a pod back from a reboot needs its own.
             expected = not state.machine.complete and not usable and pod not in holders.once_live
             if not allocation and pod not in holders.live and not expected:

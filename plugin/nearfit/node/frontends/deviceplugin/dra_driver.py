@@ -13,6 +13,7 @@ from nearfit.kubelet.sockets import listener
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Machine
 from nearfit.model.units import GpuUuid, PodUid
+from nearfit.runtime.tasks import TaskRunner
 
 # Its other half, compute-domain.nvidia.com, allocates no GPU and is meant to run beside a device plugin.
 DRIVER = "gpu.nvidia.com"
@@ -42,11 +43,11 @@ def _pods_with_claims(content: bytes) -> set[PodUid]:
 
 
 class DraDriver:
-    def __init__(self, settings: HostSettings, api: NodePods | None) -> None:
+    def __init__(self, settings: HostSettings, api: NodePods | None, tasks: TaskRunner) -> None:
         self._registry = settings.kubelet_dir / "plugins_registry"
         self._claims = ParsedFile(settings.kubelet_dir / "dra_manager_state", _pods_with_claims)
         self._cgroups = Cgroups(settings.cgroup_root)
-        self._api = api
+        self._api, self._tasks = api, tasks
         self._slices: ResourceSlices | None = None
         self._advertised: set[str] = set()
 
@@ -57,7 +58,7 @@ class DraDriver:
             return frozenset()
         if self._api and not self._slices:
             self._slices = ResourceSlices(self._api.server, self._api.node_name, DRIVER)
-            self._slices.start()
+            self._slices.start(self._tasks)
         if (uuids := self._slices.uuids() if self._slices else None) is None:
             return frozenset(machine.gpu)
         # A GPU that leaves the slices may still be claimed, and the kubelet deletes a stopped driver's.

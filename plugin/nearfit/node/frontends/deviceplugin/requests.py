@@ -24,32 +24,32 @@ class NotSeenYet(NearfitError):
         )
 
 
-def guess_concurrency_groups(claims: PodDevices) -> concurrency.ConcurrencyGroups:
-    counted = {name: claim for name, claim in claims.items() if claim.is_counted}
+def guess_concurrency_groups(devices: PodDevices) -> concurrency.ConcurrencyGroups:
+    counted = {name: held for name, held in devices.items() if held.is_counted}
     if not 1 < len(counted) <= MOST_CONTAINERS:
         return ()
     return concurrency.from_shared_ids(
-        {name: {(r, id_) for r, ids in claim.ids.items() for id_ in ids} for name, claim in counted.items()}
+        {name: {(r, id_) for r, ids in held.ids.items() for id_ in ids} for name, held in counted.items()}
     )
 
 
 def request_of(
-    pod: PodUid, claims: PodDevices, machine: Machine, managers: KubeletManagerState, api: NodePods | None
+    pod: PodUid, devices: PodDevices, machine: Machine, managers: KubeletManagerState, api: NodePods | None
 ) -> PodRequest:
     seen = api.get(pod) if api else None
     if api and not seen:
         raise NotSeenYet.on(api)
-    whole = {GpuUuid(id_) for claim in claims.values() for id_ in claim.ids.get(names.WHOLE_GPU, ())}
+    whole = {GpuUuid(id_) for held in devices.values() for id_ in held.ids.get(names.WHOLE_GPU, ())}
     return PodRequest(
         pod,
         tuple(
             ContainerRequest.from_limits(
-                container, {resource: len(ids) for resource, ids in claim.ids.items()}
+                container, {resource: len(ids) for resource, ids in held.ids.items()}
             )
-            for container, claim in claims.items()
-            if claim.is_counted
+            for container, held in devices.items()
+            if held.is_counted
         ),
-        seen.concurrency_groups if seen else guess_concurrency_groups(claims),
+        seen.concurrency_groups if seen else guess_concurrency_groups(devices),
         PlacementOptions.from_annotations(seen.annotations) if seen else PlacementOptions(),
         tuple(sorted(whole)),
         managers.pinned_nodes(pod),

@@ -9,23 +9,26 @@ from grpc import StatusCode
 
 from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.host.cdi import GPU_UUIDS, VISIBLE_DEVICES
-from nearfit.kubelet.calls import BadRequest, Context, Metered, call
+from nearfit.kubelet.calls import BadRequest, Context, KubeletMetrics, Metered, call
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.frontends.deviceplugin.device_lists import DeviceList, Item
 from nearfit.node.frontends.deviceplugin.requests import NotSeenYet
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
-from nearfit.node.frontends.deviceplugin.whole_gpus import Admission, OutOfUse, Terms
-from nearfit.node.manager.manager import Refused, UnknownDevices
+from nearfit.node.frontends.deviceplugin.slices import Refused
+from nearfit.node.frontends.deviceplugin.whole_admission import Admission, OutOfUse, WholeGpuSnapshot
 from nearfit.placement.links import best_set, loneliest_first
-from nearfit.runtime.metrics import Metrics
 
-Prepare = Callable[[str, frozenset[str]], Awaitable[None]]
+Prepare = Callable[[frozenset[str]], Awaitable[None]]
 
 # These add up to 13 s of the kubelet's 30.
 _PAUSES_FOR_API_SERVER = [0.00625 * 2**n for n in range(11)]
 _PATIENCE_FOR_CGROUPS = 1
+
+
+class UnknownDevices(NearfitError):
+    """No live pod holds the device IDs in the call."""
 
 
 _CODES: dict[type[Exception], StatusCode] = {
@@ -42,24 +45,21 @@ class Servicer(Metered):
     codes = _CODES
     options = api.DevicePluginOptions()
 
-    def __init__(self, resource: str, meters: Metrics) -> None:
-        self.resource, self.meters = resource, meters
-        self.offer = DeviceList({})
-        meters.watchers[resource,] = 0
+    def __init__(self, resource: str, metrics: KubeletMetrics) -> None:
+        self.resource, self.metrics = resource, metrics
+        self.device_list = DeviceList({})
+        self.watchers = 0
+        metrics.watchers.labels(resource).set_function(lambda: self.watchers)
         self.on_watcher_change: Callable[[bool], None] = lambda joined: None
         self._listed: Mapping[str, Item] = {}
         self._listing = api.ListAndWatchResponse()
         self._changed = asyncio.Event()
 
-    @property
-    def watchers(self) -> int:
-        return self.meters.watchers[self.resource,]
-
-    def publish(self, offer: DeviceList) -> None:
+    def publish(self, device_list: DeviceList) -> None:
         """Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice."""
-        self.offer = offer
-        if offer.items != self._listed and not offer.contested:
-            self._listed, self._listing = offer.items, listing(offer)
+        self.device_list = device_list
+        if device_list.items != self._listed and not device_list.contested:
+            self._listed, self._listing = device_list.items, listing(device_list)
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -71,11 +71,11 @@ class Servicer(Metered):
         self, request: api.Empty, context: Context
     ) -> AsyncIterator[api.ListAndWatchResponse]:
         def leave(_: object) -> None:
-            self.meters.watchers[self.resource,] -= 1
+            self.watchers -= 1
             self.on_watcher_change(False)
 
         context.add_done_callback(leave)  # type: ignore[arg-type]
-        self.meters.watchers[self.resource,] += 1
+        self.watchers += 1
         self.on_watcher_change(True)
         while True:
             changed = self._changed
@@ -87,16 +87,17 @@ class Servicer(Metered):
         self, request: api.PreferredAllocationRequest
     ) -> api.PreferredAllocationResponse:
         response = api.PreferredAllocationResponse()
-        for wish in request.container_requests:
-            required = list(dict.fromkeys(wish.must_include_deviceIDs))
-            available = list(dict.fromkeys([*required, *wish.available_deviceIDs]))
+        for wanted in request.container_requests:
+            required = list(dict.fromkeys(wanted.must_include_deviceIDs))
+            available = list(dict.fromkeys([*required, *wanted.available_deviceIDs]))
             self._check(available)
-            if not len(required) <= wish.allocation_size <= len(available):
+            if not len(required) <= wanted.allocation_size <= len(available):
                 raise BadRequest(
-                    f"cannot choose {wish.allocation_size} of {len(available)} IDs, {len(required)} required"
+                    f"cannot choose {wanted.allocation_size} of {len(available)} IDs, "
+                    f"{len(required)} required"
                 )
             response.container_responses.add(
-                deviceIDs=await self._prefer(available, required, wish.allocation_size)
+                deviceIDs=await self._prefer(available, required, wanted.allocation_size)
             )
         return response
 
@@ -123,8 +124,8 @@ class Servicer(Metered):
 
     def _check(self, ids: Collection[str]) -> frozenset[str]:
         distinct = frozenset(ids)
-        if not distinct <= self.offer.items.keys():
-            unknown = min(distinct - self.offer.items.keys())
+        if not distinct <= self.device_list.items.keys():
+            unknown = min(distinct - self.device_list.items.keys())
             raise BadRequest(
                 f"{quote(unknown)} is not a device ID of {self.resource}. Use those that ListAndWatch gives."
             )
@@ -138,8 +139,8 @@ class CountedServicer(Servicer):
 
     options = api.DevicePluginOptions(pre_start_required=True)
 
-    def __init__(self, resource: str, meters: Metrics, prepare: Prepare) -> None:
-        super().__init__(resource, meters)
+    def __init__(self, resource: str, metrics: KubeletMetrics, prepare: Prepare) -> None:
+        super().__init__(resource, metrics)
         self._prepare = prepare
 
     async def _allocate(self, ids: frozenset[str], reply: api.ContainerAllocateResponse) -> None:
@@ -151,10 +152,10 @@ class CountedServicer(Servicer):
     async def _before_start(self, ids: frozenset[str]) -> None:
         for pause in _PAUSES_FOR_API_SERVER:
             try:
-                return await self._prepare(self.resource, ids)
+                return await self._prepare(ids)
             except NotSeenYet:
                 await asyncio.sleep(pause)
-        return await self._prepare(self.resource, ids)
+        return await self._prepare(ids)
 
 
 class WholeServicer(Servicer):
@@ -163,49 +164,58 @@ class WholeServicer(Servicer):
     options = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
     def __init__(
-        self, meters: Metrics, terms: Callable[[], Terms], clock: Callable[[], float] = time.monotonic
+        self,
+        metrics: KubeletMetrics,
+        snapshot: Callable[[], WholeGpuSnapshot],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(names.WHOLE_GPU, meters)
-        self._terms = terms
+        super().__init__(names.WHOLE_GPU, metrics)
+        self._snapshot = snapshot
         self._admission = Admission(clock)
 
     async def _prefer(self, available: list[str], required: list[str], size: int) -> Sequence[str]:
-        terms, offered = self._terms(), set(available)
-        in_order = [GpuUuid(id_) for id_ in self.offer.items if id_ in offered]
-        occupied = await _occupied(terms, in_order)
-        candidates = loneliest_first(self.offer.links, in_order)
-        usable = [uuid for uuid in candidates if self._is_usable(uuid, terms) or uuid in required]
+        snapshot, offered = self._snapshot(), set(available)
+        in_order = [GpuUuid(id_) for id_ in self.device_list.items if id_ in offered]
+        occupied = await _occupied(snapshot, in_order)
+        candidates = loneliest_first(self.device_list.links, in_order)
+        usable = [uuid for uuid in candidates if self._is_usable(uuid, snapshot) or uuid in required]
         free = [uuid for uuid in usable if uuid not in occupied or uuid in required]
-        idle = [uuid for uuid in free if uuid not in terms.used or uuid in required]
+        idle = [uuid for uuid in free if uuid not in snapshot.used or uuid in required]
         best = next(some for some in (idle, free, usable, candidates) if len(some) >= size)
-        return best_set(self.offer.links, best, size, list(map(GpuUuid, required)))
+        return best_set(self.device_list.links, best, size, list(map(GpuUuid, required)))
 
     async def _allocate(self, ids: frozenset[str], reply: api.ContainerAllocateResponse) -> None:
-        terms = self._terms()
-        in_order = [GpuUuid(id_) for id_ in self.offer.items if id_ in ids]
+        snapshot = self._snapshot()
+        in_order = [GpuUuid(id_) for id_ in self.device_list.items if id_ in ids]
         for uuid in in_order:
-            if not self._is_usable(uuid, terms):
+            if not self._is_usable(uuid, snapshot):
                 raise OutOfUse(f"{uuid} is out of use, and 'nearfit status' says why. Create the pod again.")
-        for name in self._admission.cdi_names(terms, in_order, await _occupied(terms, in_order)):
+        for name in self._admission.cdi_names(snapshot, in_order, await _occupied(snapshot, in_order)):
             reply.cdi_devices.add(name=name)
         reply.envs[VISIBLE_DEVICES] = reply.envs[GPU_UUIDS] = ",".join(in_order)
 
-    def _is_usable(self, uuid: GpuUuid, terms: Terms) -> bool:
-        return uuid in terms.offered and uuid in self.offer.items and self.offer.items[uuid].healthy
+    def _is_usable(self, uuid: GpuUuid, snapshot: WholeGpuSnapshot) -> bool:
+        return (
+            uuid in snapshot.offered
+            and uuid in self.device_list.items
+            and self.device_list.items[uuid].healthy
+        )
 
 
-async def _occupied(terms: Terms, uuids: Collection[GpuUuid]) -> Mapping[str, PodUid]:
+async def _occupied(snapshot: WholeGpuSnapshot, uuids: Collection[GpuUuid]) -> Mapping[str, PodUid]:
     """Usually the last holder has only just ended, and no reconciliation has seen that yet."""
-    last: dict[str, PodUid] = {uuid: min(terms.holders[uuid]) for uuid in uuids if uuid in terms.holders}
+    last: dict[str, PodUid] = {
+        uuid: min(snapshot.holders[uuid]) for uuid in uuids if uuid in snapshot.holders
+    }
     if last:
         with contextlib.suppress(TimeoutError, NearfitError):
-            return await asyncio.wait_for(asyncio.to_thread(terms.occupied, last), _PATIENCE_FOR_CGROUPS)
+            return await asyncio.wait_for(asyncio.to_thread(snapshot.occupied, last), _PATIENCE_FOR_CGROUPS)
     return last
 
 
-def listing(offer: DeviceList) -> api.ListAndWatchResponse:
+def listing(device_list: DeviceList) -> api.ListAndWatchResponse:
     message = api.ListAndWatchResponse()
-    for id_, item in offer.items.items():
+    for id_, item in device_list.items.items():
         device = message.devices.add(ID=id_, health="Healthy" if item.healthy else "Unhealthy")
         if item.numa is not None:
             device.topology.nodes.add(ID=item.numa)

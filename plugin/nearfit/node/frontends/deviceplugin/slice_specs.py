@@ -3,20 +3,18 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from nearfit.config.node import NodeSettings
 from nearfit.host import cdi
 from nearfit.host.files import Listing
 from nearfit.kubelet.device_checkpoint import PodDevices
+from nearfit.model.allocation import Allocation, DeviceShare
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.names import GPU_MEMORY
-from nearfit.model.state import Allocation, DeviceShare
 from nearfit.model.units import GpuUuid, NumaId, PodUid, join_ids
 from nearfit.node.delivery import Delivery, Route, Undeliverable
-from nearfit.node.enforcers.driver_cap import Mps
 from nearfit.node.frontends.deviceplugin.requests import guess_concurrency_groups
 
 _KIND = "nearfit.io/grant"
@@ -38,11 +36,13 @@ def _pod_of_file(name: str) -> PodUid | None:
 
 
 class SliceSpecs:
-    def __init__(self, settings: NodeSettings, delivery: Delivery) -> None:
-        self._dir = settings.cdi_dir
+    def __init__(
+        self, cdi_dir: Path, delivery: Delivery, limits: Callable[[DeviceShare], list[cdi.Edits]]
+    ) -> None:
+        self._dir = cdi_dir
         self._delivery = delivery
         self._files = Listing(self._dir)
-        self._mps = Mps(settings)
+        self._limits = limits
         self._by_name: dict[str, PodUid | None] = {}
         self._pods: frozenset[PodUid] = frozenset()
 
@@ -62,41 +62,41 @@ class SliceSpecs:
     def remove(self, pod: PodUid) -> None:
         self._path(pod).unlink(missing_ok=True)
 
-    def write(self, allocation: Allocation, claims: PodDevices, machine: Machine) -> None:
+    def write(self, allocation: Allocation, devices: PodDevices, machine: Machine) -> None:
         """A container has a name for each resource. The first carries its edits; all must resolve."""
         if not machine.lists(allocation.loads):
             if self._path(allocation.pod).exists():
                 return
             raise NearfitError("waiting for NVML to report the pod's GPUs. Check that the driver is loaded.")
-        slices = {held.container: held for held in allocation.slices}
-        devices, versions = [], []
-        for container, claim in sorted(claims.items()):
-            if not claim.is_counted:
+        shares = {share.container: share for share in allocation.devices}
+        entries, versions = [], []
+        for container, held in sorted(devices.items()):
+            if not held.is_counted:
                 continue
-            names = [name.removeprefix(f"{_KIND}=") for name in claim.cdi_names() if name.startswith(_KIND)]
+            names = [name.removeprefix(f"{_KIND}=") for name in held.cdi_names() if name.startswith(_KIND)]
             if not names:
                 raise NearfitError(
                     f"the kubelet's checkpoint has no CDI name for container {quote(container)}. "
                     "Delete the pod, and check that the kubelet is 1.31 or newer."
                 )
-            # A grant rebuilt while the kubelet's checkpoint was unreadable knows only the CDI name.
-            held = slices.get(container) or slices.get(names[0])
-            if held is None and GPU_MEMORY in claim.ids:
+            # An allocation that was rebuilt while the kubelet's checkpoint was unreadable has only CDI names.
+            share = shares.get(container) or shares.get(names[0])
+            if share is None and GPU_MEMORY in held.ids:
                 raise NearfitError(
                     f"the pod was placed without container {quote(container)}. Delete the pod."
                 )
-            gpus = [machine.gpu[uuid] for uuid in (held.gpus if held else ())]
-            numa, borrowed, env = _numa_environment(allocation, gpus, machine), [], {}
-            if held:
+            gpus = [machine.gpu[uuid] for uuid in (share.gpus if share else ())]
+            numa, edits, env = _numa_environment(allocation, gpus, machine), [], {}
+            if share:
                 source, void = self._route(allocation.pod, gpus, machine)
                 if source:
                     versions.append(source.version)
-                    borrowed += [source.common, *(source.gpus[uuid] for uuid in held.gpus)]
-                borrowed += self._mps.edits(held)
-                env = _gpu_environment(held, void=void)
-            devices.append(cdi.Device(names[0], cdi.merge(borrowed, env | numa)))
-            devices += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]
-        cdi.write_spec(self._path(allocation.pod), cdi.Spec(cdi.newest(versions), _KIND, devices))
+                    edits += [source.common, *(source.gpus[uuid] for uuid in share.gpus)]
+                edits += self._limits(share)
+                env = _gpu_environment(share, void=void)
+            entries.append(cdi.Device(names[0], cdi.merge(edits, env | numa)))
+            entries += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]
+        cdi.write_spec(self._path(allocation.pod), cdi.Spec(cdi.newest(versions), _KIND, entries))
 
     def _route(self, pod: PodUid, gpus: Sequence[Gpu], machine: Machine) -> Route:
         try:
@@ -104,12 +104,12 @@ class SliceSpecs:
         except Undeliverable as error:
             raise NearfitError(f"waiting for the toolkit. {error}") from None
 
-    def read(self, pod: PodUid, claims: PodDevices) -> Allocation | None:
+    def read(self, pod: PodUid, devices: PodDevices) -> Allocation | None:
         """The grant that a spec was written for. None if the spec is damaged."""
         containers: dict[str, str] = {}
-        for container, claim in claims.items():
+        for container, held in devices.items():
             with contextlib.suppress(NearfitError):
-                containers |= dict.fromkeys(claim.cdi_names(), container)
+                containers |= dict.fromkeys(held.cdi_names(), container)
         slices, pin = [], {}
         try:
             for device in cdi.read_spec(self._path(pod)).devices:
@@ -128,7 +128,7 @@ class SliceSpecs:
         except (NearfitError, KeyError, ValueError, TypeError):
             return None
         return (
-            Allocation(pod, tuple(slices), pin, guess_concurrency_groups(claims)) if slices or pin else None
+            Allocation(pod, tuple(slices), pin, guess_concurrency_groups(devices)) if slices or pin else None
         )
 
 

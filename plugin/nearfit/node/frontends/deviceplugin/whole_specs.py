@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import Runtime
+from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.model.machine import Gpu, Machine, Pool
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
@@ -74,7 +75,7 @@ class WholeSpecs:
         self._for_class = {uuid for uuid in errors.keys() - blocked if isinstance(errors[uuid], NeedsClass)}
         # Such a name carries no device, so it exists only while each of its holders has the class.
         for uuid in self._for_class:
-            holders = [allocation.pod for allocation in state.whole if uuid in allocation.gpus]
+            holders = [pod for pod, found in state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus]
             if holders and all(map(self._delivery.has_nvidias_class, holders)):
                 routes[uuid] = Route(None)
         # NVIDIA's runtime delivers the others through the variable alone, as it does for NVIDIA's plugin.

@@ -7,17 +7,19 @@ import time
 from collections.abc import Mapping
 
 from nearfit.config.knobs import KnobRule
-from nearfit.config.node import NodeSettings
+from nearfit.config.qrm import QrmSettings
 from nearfit.kube.pods import NodePods
+from nearfit.kubelet.calls import KubeletMetrics
 from nearfit.kubelet.sockets import check_length, listener, watch_sockets
 from nearfit.model.errors import NearfitError
 from nearfit.node.frontends.qrm import katalyst
 from nearfit.node.frontends.qrm.endpoint import SOCKET, QrmEndpoint
+from nearfit.node.frontends.qrm.reconciler import QrmReconciler
 from nearfit.node.frontends.qrm.requests import Reader
 from nearfit.node.frontends.qrm.servicer import QrmServicer
 from nearfit.node.manager.manager import ResourceManager
+from nearfit.node.manager.protocols import Frontend
 from nearfit.placement.qrm.names import MEMORY
-from nearfit.runtime.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +29,26 @@ _WAIT_FOR_WATCHER = 2.0
 _SETTLED_PAUSE, _UNSETTLED_PAUSE = 5.0, 0.25
 
 
-def katalyst_serves(settings: NodeSettings) -> bool:
+def katalyst_serves(settings: QrmSettings) -> bool:
     """It listens where a caller watches, which is beside the directory of that caller's kubelet.sock."""
     directories = {settings.qrm_dir, *(settings.qrm_dir.parent / name for name in _WATCHED)}
     return any(listener(directory / _KATALYSTS_SOCKET) is not None for directory in directories)
 
 
-class QrmFrontend:
+class QrmFrontend(Frontend):
     def __init__(
         self,
-        settings: NodeSettings,
+        settings: QrmSettings,
         knobs: Mapping[str, KnobRule],
         manager: ResourceManager,
-        meters: Metrics,
-        api: NodePods | None,
+        reconciler: QrmReconciler,
+        metrics: KubeletMetrics,
+        pods: NodePods | None,
     ) -> None:
-        self._settings, self._manager, self._meters = settings, manager, meters
-        pods = api if settings.serves_devices else None
-        servicer = QrmServicer(Reader(settings, knobs), manager, meters, pods)
+        """`pods` is given only if they may also ask for slices."""
+        self._settings, self._manager = settings, manager
+        servicer = QrmServicer(Reader(settings, knobs), manager, reconciler, metrics, pods)
+        self._callers = metrics.watchers.labels(MEMORY)
         self._main = QrmEndpoint(settings.qrm_dir, servicer)
         self._spare = (
             None
@@ -61,8 +65,8 @@ class QrmFrontend:
             self._take_over()
 
     def not_ready(self) -> list[str]:
-        is_heard = any(endpoint.is_heard for endpoint in self._endpoints)
-        return [self._obstacle] if self._obstacle else [] if is_heard else [self._main.trouble]
+        is_in_use = any(endpoint.is_in_use for endpoint in self._endpoints)
+        return [self._obstacle] if self._obstacle else [] if is_in_use else [self._main.not_ready_reason]
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -71,9 +75,9 @@ class QrmFrontend:
             while True:
                 self._wake.clear()
                 await self._step()
-                self._meters.watchers[MEMORY,] = int(not self.not_ready())
+                self._callers.set(not self.not_ready())
                 with contextlib.suppress(TimeoutError):
-                    is_settled = self._main.is_heard and not self._obstacle
+                    is_settled = self._main.is_in_use and not self._obstacle
                     async with asyncio.timeout(_SETTLED_PAUSE if is_settled else _UNSETTLED_PAUSE):
                         await self._wake.wait()
         finally:
@@ -91,7 +95,7 @@ class QrmFrontend:
             return
         if self._must_take_over:
             try:
-                await self._manager.later(self._take_over)
+                await self._manager.call(self._take_over)
             except NearfitError as error:
                 self._set_obstacle(str(error))
                 return
@@ -100,11 +104,13 @@ class QrmFrontend:
             for endpoint in self._endpoints:
                 await endpoint.close()
         self._obstacle, self._serving_since = "", self._serving_since or time.monotonic()
-        await self._main.keep()
+        await self._main.keep_registered()
         if spare := self._spare:
-            is_needed = not self._main.is_heard and time.monotonic() - self._serving_since > _WAIT_FOR_WATCHER
+            is_needed = (
+                not self._main.is_in_use and time.monotonic() - self._serving_since > _WAIT_FOR_WATCHER
+            )
             if is_needed and spare.has_caller_beside():
-                await spare.keep()
+                await spare.keep_registered()
 
     def _set_obstacle(self, text: str) -> None:
         if text != self._obstacle:
@@ -112,4 +118,4 @@ class QrmFrontend:
         self._obstacle = text
 
     def _take_over(self) -> None:
-        self._manager.commit(katalyst.take_over(self._manager.state, self._settings))
+        self._manager.update(lambda transaction: katalyst.take_over(transaction, self._settings))

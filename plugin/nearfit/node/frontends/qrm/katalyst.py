@@ -7,34 +7,34 @@ from pathlib import Path
 
 from nearfit.config.qrm import QrmSettings
 from nearfit.host.files import read_bounded
+from nearfit.model.allocation import Allocation
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Entries, Entry, Level, Role
-from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid
 from nearfit.node.frontends.qrm import katalyst_format as file
+from nearfit.node.manager.transaction import Transaction
 from nearfit.placement.qrm import names
+from nearfit.placement.qrm.sets import entries_of
 
 log = logging.getLogger(__name__)
 
 _OR_DO_WITHOUT = "or set --katalyst-state=none and drain the node"
 
 
-def take_over(state: NodeState, settings: QrmSettings) -> NodeState:
+def take_over(transaction: Transaction, settings: QrmSettings) -> None:
     """Each version of the file is imported once, so a pod that has ended since does not come back."""
     path = settings.katalyst_state
     if path is None or (content := _read(path)) is None:
-        return state
-    if (digest := hashlib.sha256(content).hexdigest()) == state.imported:
-        return state
+        return
+    if (digest := hashlib.sha256(content).hexdigest()) == transaction.state.imported:
+        return
     theirs = _entries(path, content, skip_corruption=settings.skip_memory_state_corruption)
     log.info("imported %d pods from %s", len(theirs), path, extra={"event": "Imported"})
-    # Either may be the newer. The larger charge oversells nothing.
-    ours = {
-        pod: found
-        for pod, found in state.qrm.items()
-        if pod not in theirs or _charge(found) > _charge(theirs[pod])
-    }
-    return replace(state, qrm=theirs | ours, imported=digest)
+    for pod, entries in theirs.items():
+        # Either record may be the newer one. Keeping the larger charge oversells nothing.
+        if _charge(entries) >= _charge(entries_of(transaction.state, pod)):
+            transaction.restore(Allocation.of_qrm(pod, entries))
+    transaction.set_imported(digest)
 
 
 def _charge(entries: Entries) -> int:
@@ -47,7 +47,7 @@ def _read(path: Path) -> bytes | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise NearfitError(f"cannot read {path}: {error.strerror}. Mend that, {_OR_DO_WITHOUT}.") from None
+        raise NearfitError(f"cannot read {path}: {error.strerror}. Fix that, {_OR_DO_WITHOUT}.") from None
 
 
 def _entries(path: Path, content: bytes, *, skip_corruption: bool) -> dict[PodUid, Entries]:

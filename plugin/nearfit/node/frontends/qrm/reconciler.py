@@ -1,25 +1,29 @@
 """What happens to QRM's entries without a call: they follow their pods' specs, and end with their pods."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from nearfit.config.knobs import KnobRule
 from nearfit.kube.pods import Pod
+from nearfit.model.allocation import QRM, Allocation
 from nearfit.model.errors import NearfitError
 from nearfit.model.gpu_memory_nodes import cpuless_nodes
 from nearfit.model.qrm import Entry, Role
 from nearfit.model.state import NodeState
 from nearfit.model.units import LARGEST_QUANTITY, NumaId, PodUid
 from nearfit.node.manager.pod_snapshot import PodSnapshot
-from nearfit.placement.qrm.policy import remove
+from nearfit.node.manager.protocols import Frontend
+from nearfit.node.manager.transaction import Transaction
 
 _PERIOD = 5
 
 
-class QrmReconciler:
-    def __init__(self, grace: float, knobs: Mapping[str, KnobRule]) -> None:
-        self._grace, self._knobs = grace, knobs
+class QrmReconciler(Frontend):
+    """It runs even when QRM is not served, so that earlier allocations still end with their pods."""
+
+    def __init__(self, grace: float, knobs: Mapping[str, KnobRule], clock: Callable[[], float]) -> None:
+        self._grace, self._knobs, self._clock = grace, knobs, clock
         self._missing_since: dict[PodUid, float] = {}
         self._due = float("-inf")
         self._has_rebooted = False
@@ -31,27 +35,26 @@ class QrmReconciler:
         """The caller has asked for it, so its grace starts again. A static pod returns with its old UID."""
         self._missing_since.pop(pod, None)
 
-    def apply(self, state: NodeState, snapshot: PodSnapshot, now: float) -> NodeState:
-        self._has_rebooted |= state.boot_id not in ("", snapshot.boot_id)
-        if now >= self._cpusets_due and snapshot.cgroups:
-            self._cpusets_due, self.forbidden = now + _PERIOD, _forbidden(state, snapshot)
-        if now < self._due or not (state.qrm or self._missing_since):
-            return state
+    def sync(self, transaction: Transaction, pods: PodSnapshot) -> None:
+        state, now = transaction.state, self._clock()
+        self._has_rebooted |= state.boot_id not in ("", pods.boot_id)
+        if now >= self._cpusets_due and pods.cgroups:
+            self._cpusets_due, self.forbidden = now + _PERIOD, _forbidden(state, pods)
+        if now < self._due or not (state.of(QRM) or self._missing_since):
+            return
         self._due = now + min(_PERIOD, self._grace)
-        missing = (pod for pod in state.qrm if _is_missing(pod, snapshot))
+        missing = (pod for pod in state.of(QRM) if _is_missing(pod, pods))
         self._missing_since = {pod: self._missing_since.get(pod, now) for pod in missing}
-        if not (self._has_rebooted and snapshot.in_grace):
-            state = remove(
-                state, *(pod for pod, since in self._missing_since.items() if now - since >= self._grace)
-            )
-        api, fresh = snapshot.api, {}
-        for uid, entries in state.qrm.items():
-            pod = api.get(uid) if api else None
+        if not (self._has_rebooted and pods.in_grace):
+            ended = [pod for pod, since in self._missing_since.items() if now - since >= self._grace]
+            transaction.release(QRM, ended)
+        for uid, allocation in transaction.state.of(QRM).items():
+            pod = pods.api.get(uid) if pods.api else None
             # A knob's value is fixed once set, so it waits for the annotations that might choose it.
-            if pod or not api:
-                fresh[uid] = {name: self._refreshed(name, entry, pod) for name, entry in entries.items()}
-        changed = {uid: entries for uid, entries in fresh.items() if entries != state.qrm[uid]}
-        return replace(state, qrm={**state.qrm, **changed}) if changed else state
+            if pod or not pods.api:
+                entries = {name: self._refreshed(name, entry, pod) for name, entry in allocation.qrm.items()}
+                if entries != allocation.qrm:
+                    transaction.restore(Allocation.of_qrm(uid, entries))
 
     def _refreshed(self, container: str, entry: Entry, pod: Pod | None) -> Entry:
         for name in self._knobs.keys() - entry.knobs.keys():
@@ -61,20 +64,20 @@ class QrmReconciler:
         return _resized(container, entry, pod.memory_requests) if pod and entry.follows_spec else entry
 
 
-def _forbidden(state: NodeState, snapshot: PodSnapshot) -> frozenset[NumaId]:
+def _forbidden(state: NodeState, pods: PodSnapshot) -> frozenset[NumaId]:
     nodes = cpuless_nodes(state.machine)
-    parents = {cgroup.parent for cgroup in snapshot.cgroups.values()} if nodes else ()
+    parents = {cgroup.parent for cgroup in pods.cgroups.values()} if nodes else ()
     return frozenset(node for parent in parents for node in parent.forbidden(nodes))
 
 
-def _is_missing(uid: PodUid, snapshot: PodSnapshot) -> bool:
+def _is_missing(uid: PodUid, pods: PodSnapshot) -> bool:
     """A pod is granted before it has a cgroup, and keeps one after the API server has let it go."""
-    if uid in snapshot.cgroups:
+    if uid in pods.cgroups:
         return False
-    if snapshot.api is None:
+    if pods.api is None:
         return True
-    pod = snapshot.api.get(uid)
-    return snapshot.api.is_current and (pod is None or pod.finished)
+    pod = pods.api.get(uid)
+    return pods.api.is_current and (pod is None or pod.finished)
 
 
 def _resized(container: str, entry: Entry, requests: Mapping[str, int]) -> Entry:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from nearfit._proto.qrm import api_pb2 as api
+from nearfit.model.allocation import QRM
 from nearfit.model.qrm import Entry, Role
 from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, as_ranges
@@ -57,8 +58,8 @@ def _describe(info: api.ResourceAllocationInfo, entry: Entry, nodes: sets.Nodes)
 
 def all_allocations(state: NodeState, forbidden: sets.Nodes) -> api.GetResourcesAllocationResponse:
     reply, now = api.GetResourcesAllocationResponse(), sets.Sets(state)
-    for pod, entries in state.qrm.items():
-        for container, entry in entries.items():
+    for pod, allocation in state.of(QRM).items():
+        for container, entry in allocation.qrm.items():
             found = reply.pod_resources[pod].container_resources[container].resource_allocation
             for name, knob in entry.knobs.items():
                 if knob.oci_property and name != MEMORY:

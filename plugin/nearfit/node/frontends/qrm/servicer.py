@@ -2,27 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from grpc import StatusCode
 
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit.kube.pods import NodePods
-from nearfit.kubelet.calls import BadRequest, Metered, call
+from nearfit.kubelet.calls import BadRequest, KubeletMetrics, Metered, call
 from nearfit.model import names
+from nearfit.model.allocation import QRM
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.request import ContainerRequest, InvalidRequest, PlacementOptions, PodRequest
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.frontends.qrm import replies
+from nearfit.node.frontends.qrm.reconciler import QrmReconciler
 from nearfit.node.frontends.qrm.requests import Message, Reader
 from nearfit.node.manager.manager import ResourceManager
+from nearfit.node.manager.transaction import Transaction
+from nearfit.placement.fit import Refusal
 from nearfit.placement.qrm.hints import hints
 from nearfit.placement.qrm.names import MEMORY
-from nearfit.placement.qrm.policy import Outcome, allocate, remove
+from nearfit.placement.qrm.policy import Outcome, allocate
 from nearfit.placement.qrm.request import NoRoom, Request, Unsupported
-from nearfit.placement.qrm.sets import Nodes
-from nearfit.runtime.metrics import Metrics
+from nearfit.placement.qrm.sets import Nodes, entries_of
 
 _Reply = TypeVar("_Reply")
 
@@ -46,10 +50,15 @@ class QrmServicer(Metered):
     resource, codes = MEMORY, _CODES
 
     def __init__(
-        self, reader: Reader, manager: ResourceManager, meters: Metrics, pods: NodePods | None
+        self,
+        reader: Reader,
+        manager: ResourceManager,
+        reconciler: QrmReconciler,
+        metrics: KubeletMetrics,
+        pods: NodePods | None,
     ) -> None:
         """`pods` is given only if they may also ask for slices."""
-        self.meters = meters
+        self.metrics, self._reconciler = metrics, reconciler
         self.last_heard = float("-inf")
         """When a caller last reconciled."""
         self._reader, self._manager, self._pods = reader, manager, pods
@@ -81,8 +90,7 @@ class QrmServicer(Metered):
 
     @call
     async def RemovePod(self, message: api.RemovePodRequest) -> api.RemovePodResponse:
-        manager = self._manager
-        await manager.later(lambda: manager.commit(remove(manager.state, PodUid(message.pod_uid))))
+        await self._update(lambda transaction: transaction.release(QRM, [PodUid(message.pod_uid)]))
         return api.RemovePodResponse()
 
     @call
@@ -90,7 +98,7 @@ class QrmServicer(Metered):
         self, message: api.GetResourcesAllocationRequest
     ) -> api.GetResourcesAllocationResponse:
         self.last_heard = time.monotonic()
-        state, forbidden = self._manager.state, self._manager.upkeep.forbidden
+        state, forbidden = self._manager.state, self._reconciler.forbidden
         if state is not self._listed[0] or forbidden != self._listed[1]:
             self._listed = state, forbidden, replies.all_allocations(state, forbidden)
         return self._listed[2]
@@ -100,7 +108,7 @@ class QrmServicer(Metered):
         self, message: api.GetTopologyAwareResourcesRequest
     ) -> api.GetTopologyAwareResourcesResponse:
         pod, container = PodUid(message.pod_uid), message.container_name
-        if not (entry := self._manager.state.qrm.get(pod, {}).get(container)):
+        if not (entry := entries_of(self._manager.state, pod).get(container)):
             raise Unknown(f"container {quote(container)} of pod {quote(pod)} has no grant")
         return replies.container_resources(pod, container, entry)
 
@@ -120,17 +128,23 @@ class QrmServicer(Metered):
         return replies.hints_reply(kind, message, read, hints(self._manager.state, read.request, slices))
 
     async def _allocate(self, kind: type[_Reply], message: Message) -> _Reply:
-        read, manager = self._reader.read(message), self._manager
+        read = self._reader.read(message)
+        pod = read.request.pod
 
-        def decide() -> Outcome:
-            outcome = allocate(manager.state, read.request)
-            manager.commit(outcome.state)
-            manager.upkeep.renew(read.request.pod)
-            return outcome
+        def decide(transaction: Transaction) -> Outcome:
+            outcome = allocate(transaction.state, read.request)
+            if outcome.state is not transaction.state:
+                adopted = transaction.adopt(outcome.state.of(QRM)[pod])
+                if isinstance(adopted, Refusal):
+                    raise NoRoom(adopted.reason)
+            self._reconciler.renew(pod)
+            return outcome._replace(state=transaction.state)
 
-        return replies.allocation_reply(
-            kind, message, read, await manager.later(decide), manager.upkeep.forbidden
-        )
+        outcome = await self._update(decide)
+        return replies.allocation_reply(kind, message, read, outcome, self._reconciler.forbidden)
+
+    async def _update(self, change: Callable[[Transaction], _Reply]) -> _Reply:
+        return await self._manager.call(lambda: self._manager.update(change))
 
     async def _slices_of(self, request: Request) -> PodRequest | None:
         """A request tells only of memory. The caller may have heard of the pod a moment before we do."""

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import numpy as np
 
+from nearfit.model.allocation import Allocation
 from nearfit.model.errors import quote
 from nearfit.model.request import ContainerRequest
-from nearfit.model.state import Allocation
 from nearfit.placement.links import best_set, pair_score, set_score
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.plugin import Cycle, Filter, Scorer
@@ -32,7 +32,7 @@ class LinkQuality(Filter, Scorer):
 
     def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
         links = view.state.machine.links
-        for held in allocation.slices if allocation else ():
+        for held in allocation.devices if allocation else ():
             if any(links.get(a, {}).get(b, 0) < _ONE_NVLINK for a, b in combinations(held.gpus, 2)):
                 return unschedulable(
                     f"the best {len(held.gpus)} GPUs for {quote(held.container)} are not all joined by NVLink"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nearfit.model import names
-from nearfit.model.state import Allocation
+from nearfit.model.allocation import Allocation
 from nearfit.model.units import in_gib
 from nearfit.scheduler.framework.nodes import View
 from nearfit.scheduler.framework.plugin import Cycle, Filter

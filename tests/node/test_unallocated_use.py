@@ -3,6 +3,7 @@
 import pytest
 
 from nearfit.formats import annotation
+from nearfit.model.allocation import SLICES
 from nearfit.model.errors import NearfitError
 from nearfit.placement.unallocated import MemoryUse
 from tests.support.node import GIB, MEMORY
@@ -51,7 +52,7 @@ def test_a_waiter_is_told_of_the_use_and_placed_when_it_ends_with_no_write_meanw
 
     desk.used = {uuid(0): MemoryUse(30 * GIB, {small.uid: 30 * GIB})}
     desk.tick()
-    assert large.uid in desk.state.pods
+    assert large.uid in desk.state.of(SLICES)
 
 
 def test_one_pods_idle_slice_does_not_cover_anothers_overrun(desk):

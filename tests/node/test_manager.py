@@ -7,8 +7,10 @@ import time
 import pytest
 
 from nearfit.host import files
+from nearfit.model.allocation import SLICES
 from nearfit.model.errors import NearfitError
-from nearfit.node.manager.manager import Refused, UnknownDevices
+from nearfit.node.frontends.deviceplugin.servicers import UnknownDevices
+from nearfit.node.frontends.deviceplugin.slices import Refused
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
@@ -43,7 +45,7 @@ def test_pods_that_arrive_together_are_never_mixed_up(desk, sizes):
     for pod in reversed(pods):
         desk.kubelet.start_containers(pod)
     for pod, gib in zip(pods, sizes, strict=True):
-        [held] = desk.state.pods[pod.uid].slices
+        [held] = desk.state.of(SLICES)[pod.uid].devices
         assert pod.env["init"]["NEARFIT_GPU_MEMORY_BYTES"] == str(held.memory) == str(gib * GIB)
         assert (pod.env["init"]["NVIDIA_VISIBLE_DEVICES"],) == held.gpus
 
@@ -60,7 +62,7 @@ def test_a_refusal_leaves_nothing_behind(desk):
     pod = desk.kubelet.admit("a", {name: {MEMORY: 50, HOST: 1} for name in "xyz"})
     with pytest.raises(Refused, match="can never fit"):
         desk.kubelet.start_containers(pod)
-    assert (desk.state.pods, desk.mems(pod), list(desk.host.cdi.glob("*"))) == ({}, "", [])
+    assert (desk.state.of(SLICES), desk.mems(pod), list(desk.host.cdi.glob("*"))) == ({}, "", [])
     desk.kubelet.delete(pod)
     desk.tick()
     assert not desk.state.waiting
@@ -95,7 +97,7 @@ def test_the_ids_of_an_ended_pod_do_not_lead_to_it(desk):
     pod = desk.run("a", {MEMORY: 10})
     desk.kubelet.delete(pod)
     with pytest.raises(UnknownDevices, match="no live pod holds"):
-        desk.manager.prepare(MEMORY, frozenset(pod.held["main"][MEMORY][0]))
+        desk.plugin.prepare(MEMORY, frozenset(pod.held["main"][MEMORY][0]))
 
 
 def test_two_pods_given_the_same_ids_each_get_their_own_grant(desk):
@@ -119,12 +121,12 @@ def test_a_grant_outlives_the_kubelets_record_until_the_processes_end(desk):
     desk.kubelet.write_checkpoint()
 
     desk.tick()
-    assert pod.uid in desk.state.pods
+    assert pod.uid in desk.state.of(SLICES)
 
     for procs in desk.host.cgroup(pod.uid).glob("*/cgroup.procs"):
         procs.write_text("")
     desk.tick()
-    assert (desk.state.pods, list(desk.host.cdi.iterdir())) == ({}, [])
+    assert (desk.state.of(SLICES), list(desk.host.cdi.iterdir())) == ({}, [])
 
 
 def test_nothing_is_released_while_the_cgroups_cannot_be_seen(desk):
@@ -132,7 +134,7 @@ def test_nothing_is_released_while_the_cgroups_cannot_be_seen(desk):
     pod = desk.run("a", {MEMORY: 10})
     shutil.rmtree(desk.host.root / "cgroup/kubepods")
     desk.tick()
-    assert pod.uid in desk.state.pods
+    assert pod.uid in desk.state.of(SLICES)
     assert "Point --cgroup-root" in desk.warnings()
 
 
@@ -146,7 +148,7 @@ def test_an_unknown_kubelet_checkpoint_is_a_clear_error_and_releases_nothing(des
     with pytest.raises(NearfitError, match=r"not in the shape that Kubernetes 1\.31 to 1\.\d+ writes"):
         desk.kubelet.start_containers(pod)
     desk.tick()
-    assert pod.uid in desk.state.pods
+    assert pod.uid in desk.state.of(SLICES)
 
 
 def test_the_reconciler_puts_back_the_pin_the_spec_and_the_checkpoint(desk):
@@ -199,7 +201,7 @@ def test_a_pod_that_the_memory_manager_pinned_gets_a_gpu_there_and_no_write(desk
     desk.kubelet.start_containers(pod)
     desk.tick(5)
 
-    assert (gpus_of(pod), desk.state.pods[pod.uid].numa, desk.mems(pod)) == ([1], {1: 4 * GIB}, "")
+    assert (gpus_of(pod), desk.state.of(SLICES)[pod.uid].numa, desk.mems(pod)) == ([1], {1: 4 * GIB}, "")
 
 
 def test_a_gpu_near_the_pods_exclusive_cpus_is_preferred(desk):

@@ -10,6 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from nearfit.model.allocation import SLICES
 from nearfit.model.errors import NearfitError
 from nearfit.node.manager.store import read_state
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
@@ -103,11 +104,11 @@ class NodeMachine(RuleBasedStateMachine):
         self.desk.tick(5)
         state = self.desk.state
         # A pod that ended just before a reboot is still in the kubelet's checkpoint, and so is awaited.
-        if awaited := state.pods.keys() - self.desk.kubelet.pods.keys():
-            assert all(state.pods[pod].boot_id != state.boot_id for pod in awaited)
+        if awaited := state.of(SLICES).keys() - self.desk.kubelet.pods.keys():
+            assert all(state.of(SLICES)[pod].boot_id != state.boot_id for pod in awaited)
             self.desk.tick(300)
-        assert self.desk.state.pods.keys() <= self.desk.kubelet.pods.keys()
-        assert read_state(self.desk.host.state).pods == self.desk.state.pods
+        assert self.desk.state.of(SLICES).keys() <= self.desk.kubelet.pods.keys()
+        assert read_state(self.desk.host.state).of(SLICES) == self.desk.state.of(SLICES)
 
     @rule(damaged=st.booleans())
     def crash_and_reload(self, damaged):
@@ -151,7 +152,8 @@ class NodeMachine(RuleBasedStateMachine):
         for state in (self.desk.state, read_state(self.desk.host.state)):
             for pod, envs in self.told.items():
                 assert {
-                    held.container: (",".join(held.gpus), held.memory) for held in state.pods[pod].slices
+                    held.container: (",".join(held.gpus), held.memory)
+                    for held in state.of(SLICES)[pod].devices
                 } == {
                     name: (env["NVIDIA_VISIBLE_DEVICES"], int(env["NEARFIT_GPU_MEMORY_BYTES"]))
                     for name, env in envs.items()

@@ -97,7 +97,7 @@ def test_a_rival_under_another_name_costs_only_the_whole_gpus_that_it_sells(desk
 
 def test_whole_gpus_that_we_list_or_have_just_withdrawn_are_not_another_plugins(desk):
     desk.start()
-    rivals = ConflictDetector(load_settings(desk.flags, {}))
+    rivals = ConflictDetector(load_settings(desk.flags, {}), lambda: desk.now, None, desk.tasks)
 
     def find(registered, listed):
         devices = [api.Device(ID=uuid(index), health="Healthy") for index in registered]

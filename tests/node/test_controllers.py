@@ -8,12 +8,13 @@ import time
 from datetime import datetime
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from nearfit.kube import events
-from nearfit.kube.actions import Event
+from nearfit.kube.client import ApiServer
+from nearfit.kube.objects import ObjectRef
 from nearfit.kube.pods import NodePods
 from nearfit.model.names import BOOKS
-from nearfit.runtime.metrics import Metrics
 from nearfit.simulation.kubelet import NotStarted
 from tests.support.api_server import NODE
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
@@ -67,7 +68,7 @@ def test_a_pod_is_told_once_that_it_waits_and_once_where_it_went(rig, api):
     eventually(lambda: reasons(api, "waiter") == ["WaitingForGrant", "Placed"])
     assert "needs 40 GiB on one GPU; the best has 29" in api.events("waiter")[0][1]
     assert api.events("a") == [
-        ("Placed", f"Granted 50 GiB and 25% of GPU 0 ({uuid(0)}) to 'main'; 2 GiB on NUMA node 0")
+        ("Placed", f"Allocated 50 GiB and 25% of GPU 0 ({uuid(0)}) to 'main'; 2 GiB on NUMA node 0")
     ]
 
 
@@ -96,11 +97,11 @@ def test_events_wait_out_a_failing_server_and_are_dropped_if_forbidden(rig, api)
 
 
 def test_the_queue_of_events_is_bounded(api_server):
-    meters = Metrics()
-    box = events.EventRecorder(NodePods.find(api_server.env, meters))
-    for _ in range(events.MOST_WAITING + 3):
-        box.post(None, Event("Reason", "message"))
-    assert meters.dropped_events == {(): 3}
+    registry = CollectorRegistry()
+    recorder = events.EventRecorder(ApiServer(api_server.kubeconfig), registry)
+    for _ in range(events.MOST_QUEUED + 3):
+        recorder.record(ObjectRef.node(NODE), events.Event("Reason", "message"))
+    assert registry.get_sample_value("nearfit_events_dropped_total") == 3
 
 
 def test_labels_are_written_only_when_they_differ_and_outlast_a_missing_driver(rig, api):
@@ -262,14 +263,18 @@ def test_a_pod_is_not_placed_while_it_is_being_evicted_and_is_if_that_fails(rig,
     eventually(lambda: {allocation["pod"] for allocation in node.status()["grants"]} == {"b", "waiter"})
 
 
-def test_a_watch_that_keeps_failing_is_tried_ever_more_slowly(api_server):
-    meters = Metrics()
-    pods = NodePods.find(api_server.env, meters)
-    pods.start()
+def test_a_watch_that_keeps_failing_is_tried_ever_more_slowly(api_server, tasks):
+    registry = CollectorRegistry()
+    pods = NodePods.find(api_server.env, registry)
+    pods.start(tasks)
     eventually(lambda: pods.is_current)
     began = time.monotonic()
     while time.monotonic() - began < 3:
         for watch in list(api_server.watches["pods"]):
             watch.put({"type": "ERROR", "object": {"code": 500, "metadata": {}}})
         time.sleep(0.01)
-    assert 2 <= meters.api_requests["list pods", "200"] <= 6
+    assert (
+        2
+        <= registry.get_sample_value("nearfit_api_requests_total", {"request": "list pods", "code": "200"})
+        <= 6
+    )

@@ -1,0 +1,16 @@
+"""How format 1 names an allocation's owner.
+
+It keeps the first three sources apart by where it puts them. Any other source goes before the UID.
+"""
+
+from nearfit.model.allocation import SLICES, WHOLE_GPUS, Owner, Source
+from nearfit.model.units import PodUid
+
+
+def owner_key(source: Source, uid: PodUid) -> str:
+    return uid if source in (SLICES, WHOLE_GPUS) else f"{source}/{uid}"
+
+
+def parse_owner(key: str, *, whole: bool = False) -> Owner:
+    source, _, uid = key.rpartition("/")
+    return Owner(Source(source) or (WHOLE_GPUS if whole else SLICES), PodUid(uid))

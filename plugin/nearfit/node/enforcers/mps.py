@@ -1,0 +1,50 @@
+"""Limits on each process, through an MPS daemon that the operator runs."""
+
+import os
+from collections.abc import Iterator
+
+from nearfit.config.limits import LimitSettings
+from nearfit.host.cdi import Edits
+from nearfit.model.allocation import DeviceShare
+from nearfit.model.errors import NearfitError
+from nearfit.model.limits import InForce, Limit, ShareSample
+from nearfit.model.units import MIB
+from nearfit.node.manager.protocols import Enforcer
+
+_PIPES_INSIDE = "/run/nearfit/mps"
+
+
+class Mps(Enforcer):
+    def __init__(self, settings: LimitSettings) -> None:
+        self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
+
+    def edits(self, share: DeviceShare) -> list[Edits]:
+        if self._pipes is None:
+            return []
+        mounts = {_PIPES_INSIDE: self._pipes} | ({"/dev/shm": self._shm} if self._shm else {})
+        # The directories prove nothing, since the chart creates them. Only the daemon creates its pipe.
+        for path in (self._pipes / "control", *mounts.values()):
+            if not os.path.exists(path):
+                raise NearfitError(f"waiting for MPS: {path} is not there. Start the MPS control daemon.")
+        # MPS numbers the GPUs as the container sees them.
+        memory = ",".join(f"{index}={share.memory // MIB}M" for index in range(len(share.gpus)))
+        env = [f"CUDA_MPS_PIPE_DIRECTORY={_PIPES_INSIDE}", f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={memory}"]
+        env += [f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share.percent}"] if share.percent else []
+        binds = [
+            {"hostPath": str(host), "containerPath": inside, "options": ["rw", "bind", "nosuid", "nodev"]}
+            for inside, host in mounts.items()
+        ]
+        return [{"env": env, "mounts": binds}]
+
+    def in_force(self, sample: ShareSample) -> InForce:
+        if not (sample.all_mps and self._pipes):
+            return InForce.of(Limit.NONE, Limit.NONE)
+        return InForce.of(Limit.MPS, Limit.MPS if sample.share.percent else Limit.NONE)
+
+    def warnings(self) -> Iterator[str]:
+        pipes = self._pipes
+        if pipes and not os.path.exists(pipes / "control"):
+            yield (
+                f"No MPS daemon has its pipes in {pipes}, so containers with a slice wait to start, and new "
+                "processes in running ones get none of MPS's limits. Start it."
+            )
