@@ -7,11 +7,12 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from nearfit import __version__
 from nearfit.config.scheduler import SchedulerSettings
@@ -19,6 +20,7 @@ from nearfit.kube.client import ApiServer
 from nearfit.kube.events import EventRecorder
 from nearfit.model.policies import POLICIES
 from nearfit.runtime import logs
+from nearfit.runtime.metrics import process_registry, render
 from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.dispatcher.groups import Groups
 from nearfit.scheduler.dispatcher.leases import Leases
@@ -28,11 +30,16 @@ from nearfit.scheduler.extender import handlers
 from nearfit.scheduler.extender import server as extender_server
 from nearfit.scheduler.extender.extender import Extender
 from nearfit.scheduler.extender.preemptor import Preemptor
-from nearfit.scheduler.extender.recorder import Recorder
 from nearfit.scheduler.extender.waker import Waker
 from nearfit.scheduler.framework.framework import Profile
 from nearfit.scheduler.informers import Mirror
-from nearfit.scheduler.metrics import of_dispatcher, of_extender
+from nearfit.scheduler.metrics import (
+    CacheCollector,
+    CallMetrics,
+    DispatcherCollector,
+    PluginMetrics,
+    wait_observer,
+)
 from nearfit.scheduler.queue.board import Counts, Options
 from nearfit.scheduler.queue.dispatcher import Dispatcher
 from nearfit.scheduler.queue.planners import Planners
@@ -71,11 +78,12 @@ async def _run(settings: SchedulerSettings, tasks: TaskRunner) -> None:
     )
     loop.set_default_executor(tasks.pool("API writes", _WRITERS))
     loop.set_exception_handler(_crash)
-    recorder, mirror = Recorder(), Mirror(server, loop.call_soon_threadsafe, time.time)
+    registry = process_registry()
+    recorder, mirror = PluginMetrics(registry), Mirror(server, loop.call_soon_threadsafe, time.time)
     profile = Profile(scorers=POLICIES[settings.policy], clock=time.perf_counter, record=recorder.record)
     leases = Leases(server, settings.lease_namespace, settings.scheduler_name[0], "", Planners(), time.time)
     role = (_as_planner if settings.role == "planner" else _as_everything)(
-        settings, mirror, profile, leases, recorder, tasks
+        settings, mirror, profile, leases, registry, tasks
     )
 
     async def alive(_: web.Request) -> web.Response:
@@ -85,8 +93,9 @@ async def _run(settings: SchedulerSettings, tasks: TaskRunner) -> None:
         trouble = mirror.trouble
         return web.Response(text=f"nearfit {trouble}\n", status=503) if trouble else await alive(_)
 
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(text="".join(role.metrics()))
+    async def metrics(request: web.Request) -> web.Response:
+        body, content_type = render(registry, request.headers.get("Accept", ""))
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     probes = [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]
     address = await extender_server.serve(settings.listen, [*role.routes, *probes], tls)
@@ -103,7 +112,6 @@ class _Role(NamedTuple):
     name: str
     routes: list[web.RouteDef]
     works: list[Callable[[], Awaitable[None]]]
-    metrics: Callable[[], Iterable[str]]
 
 
 def _as_planner(
@@ -111,11 +119,12 @@ def _as_planner(
     mirror: Mirror,
     profile: Profile,
     leases: Leases,
-    recorder: Recorder,
+    registry: CollectorRegistry,
     tasks: TaskRunner,
 ) -> _Role:
     planner = Planner(mirror.cluster, profile, leases, settings.partition_nodes, lambda: mirror.trouble)
-    return _Role("a planner", [], [planner.run], lambda: of_extender(recorder, mirror.cluster, 0))
+    registry.register(CacheCollector(mirror.cluster, victims=lambda: 0))
+    return _Role("a planner", [], [planner.run])
 
 
 def _as_everything(
@@ -123,10 +132,10 @@ def _as_everything(
     mirror: Mirror,
     profile: Profile,
     leases: Leases,
-    recorder: Recorder,
+    registry: CollectorRegistry,
     tasks: TaskRunner,
 ) -> _Role:
-    cluster, server, counts = mirror.cluster, leases.server, Counts()
+    cluster, server, counts = mirror.cluster, leases.server, Counts(on_wait=wait_observer(registry))
     events = EventRecorder(server, most_queued=_MOST_QUEUED_EVENTS)
     events.start(tasks)
     preemptor = Preemptor(settings, mirror, server, events, time.time)
@@ -141,18 +150,12 @@ def _as_everything(
     extender = Extender(profile, mirror, preemptor, service, server, time.time)
     extender.turned_away.update(settings.scheduler_name)
     waker = Waker(mirror, preemptor, extender.turned_away, server, time.time)
-
-    def metrics() -> Iterable[str]:
-        return [
-            *of_extender(recorder, cluster, preemptor.victims + counts.victims),
-            *of_dispatcher(service, counts),
-        ]
-
+    registry.register(CacheCollector(cluster, lambda: preemptor.victims + counts.victims))
+    registry.register(DispatcherCollector(service, counts))
     return _Role(
         "kube-scheduler",
-        handlers.routes(extender, recorder),
+        handlers.routes(extender, CallMetrics(registry).observe),
         [partial(groups.run, tasks), service.run, waker.run],
-        metrics,
     )
 
 
@@ -163,7 +166,7 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         os._exit(1)
 
 
-async def _each_second(mirror: Mirror, recorder: Recorder) -> None:
+async def _each_second(mirror: Mirror, recorder: PluginMetrics) -> None:
     told = mirror.trouble
     while True:
         await asyncio.sleep(1)

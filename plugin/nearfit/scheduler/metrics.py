@@ -1,63 +1,155 @@
-"""The series of `nearfit scheduler`."""
+"""The metrics of `nearfit scheduler`. Collectors read the scheduler's state, so scrapes run on its loop."""
 
-from collections import Counter
-from collections.abc import Iterator
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nearfit.runtime.exposition import family, histogram, labels
+import prometheus_client
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from nearfit.runtime.metrics import DurationHistogram
 from nearfit.scheduler.dispatcher.service import Service
-from nearfit.scheduler.extender.recorder import Recorder
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.queue.board import Counts
 from nearfit.scheduler.queue.units import State
 
+_MOST_PLUGIN_SAMPLES = 1000
+_WAIT_BUCKETS = (0.1, 1, 5, 30, 120, 600, 3600, 21600, 86400)
 
-def of_extender(recorder: Recorder, cluster: Cluster, victims: int) -> Iterator[str]:
-    name = "nearfit_scheduler_{}".format
-    calls = [(labels(verb=verb, result=result), count) for (verb, result), count in recorder.results.items()]
-    yield from family(name("calls_total"), "kube-scheduler's calls.", calls)
-    yield from histogram(name("call_duration_seconds"), "How long they took.", ("verb",), recorder.verbs)
-    steps = ("step", "plugin")
-    yield from histogram(
-        name("plugin_duration_seconds"), "A sample of plugins' steps.", steps, recorder.plugins
+
+def _family(name: str, help: str, labels: Sequence[str], samples: Mapping[tuple[str, ...], float]) -> Metric:
+    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+        name, help, labels=labels
     )
-    usable = sum(node.state is not None for node in cluster.nodes.values())
-    nodes = [(labels(books="usable"), usable), (labels(books="unusable"), len(cluster.nodes) - usable)]
-    yield from family(name("nodes"), "Nodes, by their books.", nodes)
-    counts = len(cluster.waiting), len(cluster.reservations), len(cluster.nominations)
-    pods = zip((labels(state=state) for state in ("waiting", "reserved", "nominated")), counts, strict=True)
-    yield from family(name("pods"), "Pods not yet bound.", pods)
-    yield from family(name("victims_total"), "Pods chosen for preemption.", [("", victims)])
+    for values, value in samples.items():
+        family.add_metric(values, value)
+    return family
 
 
-def of_dispatcher(service: Service, counts: Counts) -> Iterator[str]:
-    name, now = "nearfit_dispatcher_{}".format, service.leases.clock()
-    yield from family(name("leader"), "1 if this process is the dispatcher.", [("", service.leases.leads)])
-    live = service.leases.planners.live(now)
-    yield from family(name("planners"), "Planners whose Lease is current.", [("", len(live))])
-    ups = [(labels(planner=planner), planner in live) for planner in service.leases.known_planners]
-    yield from family(name("planner_up"), "1 while the planner renews its Lease.", ups)
-    if service.dispatcher:
-        units = service.dispatcher.board.units.values()
-        found = Counter((unit.state, "gang" if unit.gang else "pod") for unit in units)
-        depths = [
-            (labels(state=state, kind=kind), found[state, kind])
-            for state in State
-            for kind in ("gang", "pod")
-        ]
-        yield from family(name("units"), "Gated pods and gangs.", depths)
-        oldest = min(
-            (u.waiting[0].created for u in units if u.waiting and u.state is not State.RUNNING), default=now
+class CallMetrics:
+    """The count and the duration of kube-scheduler's calls."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        calls = prometheus_client.Counter(
+            "nearfit_scheduler_calls", "kube-scheduler's calls.", ["verb", "result"], registry=registry
         )
-        yield from family(
-            name("longest_wait_seconds"), "The oldest waiting unit's age.", [("", max(0, now - oldest))]
+        durations = DurationHistogram(
+            "nearfit_scheduler_call_duration_seconds", "How long they took.", ["verb"], registry=registry
         )
-    yield from histogram(
-        name("wait_seconds"), "From a unit's creation to its reservation.", ("kind",), counts.waits
+        # Looking up a series costs more than updating it.
+        self._calls, self._durations = functools.cache(calls.labels), functools.cache(durations.labels)
+
+    def observe(self, verb: str, result: str, seconds: float) -> None:
+        self._calls(verb, result).inc()
+        self._durations(verb).observe(seconds)
+
+
+class PluginMetrics:
+    """The durations of plugins' steps. A call only appends to a buffer, which is flushed once a second."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        durations = DurationHistogram(
+            "nearfit_scheduler_plugin_duration_seconds",
+            "A sample of plugins' steps.",
+            ["step", "plugin"],
+            registry=registry,
+        )
+        self._durations = functools.cache(durations.labels)
+        self._buffer: deque[tuple[str, str, float]] = deque(maxlen=_MOST_PLUGIN_SAMPLES)
+
+    def record(self, step: str, plugin: str, seconds: float) -> None:
+        """When the buffer is full, the oldest sample is dropped."""
+        self._buffer.append((step, plugin, seconds))
+
+    def flush(self) -> None:
+        while self._buffer:
+            step, plugin, seconds = self._buffer.popleft()
+            self._durations(step, plugin).observe(seconds)
+
+
+def wait_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:
+    """Returns the callback through which the queue reports how long a workload waited."""
+    waits = DurationHistogram(
+        "nearfit_dispatcher_wait_seconds",
+        "From a unit's creation to its reservation.",
+        ["kind"],
+        buckets=_WAIT_BUCKETS,
+        registry=registry,
     )
-    results = Counter[tuple[str, str]]()
-    for (planner, result), count in counts.dispatches.items():
-        results["remote" if planner else "own", result] += count
-    plans = [(labels(planner=planner, result=result), count) for (planner, result), count in results.items()]
-    yield from family(name("dispatches_total"), "Units given to a planner.", plans)
-    failures = [(labels(reason=reason), count) for reason, count in counts.failures.items()]
-    yield from family(name("gang_failures_total"), "Tries in which a gang gave up its room.", failures)
+    return lambda kind, seconds: waits.labels(kind).observe(seconds)
+
+
+class CacheCollector(Collector):
+    def __init__(self, cluster: Cluster, victims: Callable[[], int]) -> None:
+        self._cluster, self._victims = cluster, victims
+
+    def collect(self) -> Iterator[Metric]:
+        cluster = self._cluster
+        usable = sum(node.state is not None for node in cluster.nodes.values())
+        yield _family(
+            "nearfit_scheduler_nodes",
+            "Nodes, by their books.",
+            ["books"],
+            {("usable",): usable, ("unusable",): len(cluster.nodes) - usable},
+        )
+        pods: dict[tuple[str, ...], float] = {
+            ("waiting",): len(cluster.waiting),
+            ("reserved",): len(cluster.reservations),
+            ("nominated",): len(cluster.nominations),
+        }
+        yield _family("nearfit_scheduler_pods", "Pods not yet bound.", ["state"], pods)
+        yield _family(
+            "nearfit_scheduler_victims_total", "Pods chosen for preemption.", [], {(): self._victims()}
+        )
+
+
+class DispatcherCollector(Collector):
+    def __init__(self, service: Service, counts: Counts) -> None:
+        self._service, self._counts = service, counts
+
+    def collect(self) -> Iterator[Metric]:
+        service, now = self._service, self._service.leases.clock()
+        live = service.leases.planners.live(now)
+        yield _family(
+            "nearfit_dispatcher_leader",
+            "1 if this process is the dispatcher.",
+            [],
+            {(): service.leases.leads},
+        )
+        yield _family("nearfit_dispatcher_planners", "Planners whose Lease is current.", [], {(): len(live)})
+        yield _family(
+            "nearfit_dispatcher_planner_up",
+            "1 while the planner renews its Lease.",
+            ["planner"],
+            {(planner,): planner in live for planner in service.leases.known_planners},
+        )
+        if service.dispatcher:
+            units = service.dispatcher.board.units.values()
+            found = Counter((unit.state, "gang" if unit.gang else "pod") for unit in units)
+            yield _family(
+                "nearfit_dispatcher_units",
+                "Gated pods and gangs.",
+                ["state", "kind"],
+                {(state.value, kind): found[state, kind] for state in State for kind in ("gang", "pod")},
+            )
+            created = (u.waiting[0].created for u in units if u.waiting and u.state is not State.RUNNING)
+            yield _family(
+                "nearfit_dispatcher_longest_wait_seconds",
+                "The oldest waiting unit's age.",
+                [],
+                {(): max(0, now - min(created, default=now))},
+            )
+        results = Counter[tuple[str, ...]]()
+        for (planner, result), count in self._counts.dispatches.items():
+            results["remote" if planner else "own", result] += count
+        yield _family(
+            "nearfit_dispatcher_dispatches_total", "Units given to a planner.", ["planner", "result"], results
+        )
+        yield _family(
+            "nearfit_dispatcher_gang_failures_total",
+            "Tries in which a gang gave up its room.",
+            ["reason"],
+            {(reason,): count for reason, count in self._counts.failures.items()},
+        )

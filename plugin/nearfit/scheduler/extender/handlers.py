@@ -11,7 +11,6 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import MIB, PodUid
 from nearfit.scheduler.api_objects import ApiNode, ApiPod, as_pod, unreadable_limit
 from nearfit.scheduler.extender.extender import Extender
-from nearfit.scheduler.extender.recorder import Recorder
 from nearfit.scheduler.framework.pods import Pod
 
 LARGEST_BODY = 64 * MIB
@@ -139,7 +138,9 @@ _VERBS: dict[str, Callable[[Extender, bytes], Awaitable[Any]]] = {
 }
 
 
-def routes(extender: Extender, recorder: Recorder) -> list[web.RouteDef]:
+def routes(extender: Extender, observe: Callable[[str, str, float], object]) -> list[web.RouteDef]:
+    """`observe` gets each call's verb, result and seconds."""
+
     async def handle(request: web.Request) -> web.Response:
         verb, began, result = request.path[1:], time.perf_counter(), "error"
         try:
@@ -152,8 +153,7 @@ def routes(extender: Extender, recorder: Recorder) -> list[web.RouteDef]:
             # kube-scheduler shows the cause only from a reply of 200, and only these two have a place for it.
             is_shown = verb in ("filter", "bind") and not isinstance(error, _Malformed)
             status, reply = 200 if is_shown else 400, {"Error": str(error)}
-        recorder.results[verb, result] += 1
-        recorder.verbs.add((verb,), time.perf_counter() - began)
+        observe(verb, result, time.perf_counter() - began)
         return web.Response(body=msgspec.json.encode(reply), status=status, content_type="application/json")
 
     return [web.post(f"/{verb}", handle) for verb in _VERBS]

@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from nearfit.model import names
 from nearfit.model.units import WHOLE_PERCENT, PodUid
-from nearfit.runtime.exposition import Timings
 from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.queue.effects import Effect, Refuse, Tell
@@ -38,7 +37,8 @@ class Counts:
     """By planner and result."""
     victims: int = 0
     failures: Counter[str] = field(default_factory=Counter)
-    waits: Timings = field(default_factory=lambda: Timings((0.1, 1, 5, 30, 120, 600, 3600, 21600, 86400)))
+    on_wait: Callable[[str, float], object] = lambda kind, seconds: None
+    """Is called with the seconds from a workload's creation to its reservation."""
 
 
 class Board:

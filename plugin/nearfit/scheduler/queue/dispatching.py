@@ -127,7 +127,7 @@ class Dispatching:
             board.count(pod)
             board.effects.append(Release(pod))
         waited = max(0, board.now - min(pod.created for pod in unit.pods))
-        self.board.counts.waits.add(("gang" if unit.gang else "pod",), waited)
+        self.board.counts.on_wait("gang" if unit.gang else "pod", waited)
 
     def _block(self, unit: Unit, no_room: NoRoom) -> None:
         board, (reason, message) = self.board, no_room
