@@ -9,7 +9,7 @@ import pynvml
 from hack.gpu_check.loads import Loads
 from hack.gpu_check.recording import Recorder
 from hack.gpu_check.report import Report
-from nearfit.host.nvml.calls.caps import Capper
+from nearfit.host.nvml.calls.caps import MemoryCapper
 from nearfit.host.nvml.calls.errors import Error, Handle, is_absent
 from nearfit.model.units import MIB
 
@@ -51,7 +51,7 @@ def _try_cap(report: Report, recorder: Recorder, loads: Loads, handle: Handle, c
         report.skip(_WHAT, f"{_PAST_MIB} MiB cannot be allocated even with no cap: {said}")
         return
     with recorder.step("set cap", bytes=_CAP_MIB * MIB):
-        held = Capper(handle).apply({str(cgroup): _CAP_MIB * MIB}, {}).get(str(cgroup))
+        held = MemoryCapper(handle).apply({str(cgroup): _CAP_MIB * MIB}, {}).get(str(cgroup))
     if not held and os.geteuid():
         report.skip(_WHAT, "the driver has the cap, but setting one needs root")
     elif not held and (cgroup.parent / "dmem.capacity").exists() and not (cgroup / "dmem.max").exists():

@@ -52,7 +52,7 @@ def test_status_has_the_documented_shape_with_or_without_the_plugin(rig):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_the_picture_fits_80_columns_and_keeps_names_as_text(rig, encoding):
+def test_status_fits_80_columns_and_keeps_names_as_text(rig, encoding):
     rig.start()
     rig.run("[red]\x1b[2Jé", {MEMORY: 19, HOST: 2})
     rig.run("long" * 15, {HOST: 2})
@@ -109,7 +109,7 @@ def test_status_without_a_node_says_what_to_do(tmp_path):
     assert "Start 'nearfit node', or set --state-dir" in result.stderr
 
 
-def test_the_demo_tells_its_story_and_leaves_nothing(short_dir):
+def test_the_demo_runs_every_step_and_leaves_no_files(short_dir):
     result = nearfit("demo", "--once", env=os.environ | {"TMPDIR": str(short_dir)})
     text = " ".join(result.stdout.split())
     assert (result.returncode, result.stderr) == (0, "")

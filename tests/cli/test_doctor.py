@@ -14,7 +14,7 @@ from tests.support.runtime import Runtime
 from tests.support.standin import gpu, uuid
 
 
-class Patient(Runtime):
+class DoctorRig(Runtime):
     """The rig, with a container runtime and a toolkit."""
 
     def __init__(self, rig):
@@ -41,20 +41,20 @@ class Patient(Runtime):
 
 
 @pytest.fixture
-def patient(rig):
-    patient = Patient(rig)
-    yield patient
-    patient.stop()
+def doctor(rig):
+    doctor = DoctorRig(rig)
+    yield doctor
+    doctor.stop()
 
 
-def test_a_sound_node_passes_with_the_plugin_running_or_not_and_nothing_is_written(patient):
-    before = set(patient.root.rglob("*"))
-    result = patient.run()
+def test_a_healthy_node_passes_with_or_without_the_plugin_and_nothing_is_written(doctor):
+    before = set(doctor.root.rglob("*"))
+    result = doctor.run()
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "0 faults, 0 warnings.")
     assert max(map(len, result.stdout.splitlines())) <= 80
-    assert set(patient.root.rglob("*")) == before
-    patient.rig.start()
-    assert patient.findings() == ""
+    assert set(doctor.root.rglob("*")) == before
+    doctor.rig.start()
+    assert doctor.findings() == ""
 
 
 def with_a_stale_spec_of_nvidias_plugin(p):
@@ -113,37 +113,37 @@ CASES = {
 
 
 @pytest.mark.parametrize("expected", CASES)
-def test_one_fault_is_one_finding_with_its_fix(patient, expected):
-    CASES[expected](patient)
-    [finding] = patient.findings().splitlines()
+def test_one_fault_is_one_finding_with_its_fix(doctor, expected):
+    CASES[expected](doctor)
+    [finding] = doctor.findings().splitlines()
     assert finding.startswith(expected)
 
 
-def test_nvidias_runtime_as_the_default_needs_no_spec(patient):
-    with_only_a_runtime(patient, "gpus")
-    assert patient.findings() == ""
-    assert "--toolkit-cdi requires one" in patient.findings("--toolkit-cdi=required")
+def test_nvidias_runtime_as_the_default_needs_no_spec(doctor):
+    with_only_a_runtime(doctor, "gpus")
+    assert doctor.findings() == ""
+    assert "--toolkit-cdi requires one" in doctor.findings("--toolkit-cdi=required")
 
 
-def test_what_could_not_be_asked_is_not_called_sound(patient):
-    patient.stop()
-    patient.rig.kubelet.stop()
-    found = patient.findings()
+def test_a_check_that_could_not_run_does_not_pass(doctor):
+    doctor.stop()
+    doctor.rig.kubelet.stop()
+    found = doctor.findings()
     assert "warning cdi: It was not checked" in found and "warning cgroup-driver: It was not checked" in found
     assert "fault kubelet: Nothing answers" in found
 
 
-def test_a_rival_is_named(patient):
+def test_a_conflicting_plugin_is_named(doctor):
     with socket.socket(socket.AF_UNIX) as conflict:
-        conflict.bind(str(patient.rig.host.plugins / "nvidia-gpu.sock"))
+        conflict.bind(str(doctor.rig.host.plugins / "nvidia-gpu.sock"))
         conflict.listen()
-        assert "fault rival-plugin: Another GPU plugin, on 'nvidia-gpu.sock'" in patient.findings()
+        assert "fault rival-plugin: Another GPU plugin, on 'nvidia-gpu.sock'" in doctor.findings()
 
 
-def test_its_own_pid_namespace_is_a_fault(patient):
+def test_its_own_pid_namespace_is_a_fault(doctor):
     unshare = ["unshare", "--map-root-user", "--pid", "--fork"]
     if subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("this user may not make namespaces")
-    assert patient.findings(through=unshare).startswith(
+    assert doctor.findings(through=unshare).startswith(
         "fault pid-namespace: The kubelet's process is out of sight"
     )

@@ -35,7 +35,7 @@ def test_the_kubelets_version_is_checked_against_the_supported_range(rig, api_se
     )
 
 
-def test_without_the_right_to_list_nodes_the_version_is_skipped(rig, api_server):
+def test_without_rbac_to_list_nodes_the_version_check_is_skipped(rig, api_server):
     api_server.statuses = {"nodes": 403}
     result, message = finding(rig, "kubernetes", api_server.env, api_server="auto")
     assert result == "skipped" and "allow nearfit to list nodes" in message

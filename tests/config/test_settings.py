@@ -110,7 +110,7 @@ def test_a_wrong_value_names_its_flag(key, text, message):
         load_settings({key: text}, {})
 
 
-def test_values_in_their_other_forms():
+def test_fractional_sizes_compound_durations_and_ipv6_addresses_are_accepted():
     flags = {"reserved-memory": "1.5Gi,8=500M", "reboot-grace": "1m30s", "metrics-address": "[::1]:80"}
     settings = load_settings(flags, {})
     assert [settings.reserved_memory.on(node) for node in (0, 8)] == [1.5 * GIB, 500_000_000]

@@ -18,9 +18,9 @@ from tests.support.waiting import eventually
 
 @pytest.fixture
 def probe(standin, monkeypatch, tasks):
-    def start(*lines, patience=60):
+    def start(*lines, timeout=60):
         standin.describe(*lines)
-        source = NvmlGpus(0.05, patience)
+        source = NvmlGpus(0.05, timeout)
         source.start(tasks)
         assert source.settled.wait(30)
         return source
@@ -49,7 +49,7 @@ def machine_of(source, tmp_path):
     return Inventory(load_settings({"sys-root": str(tmp_path)}, {}), source).machine(NodeState())
 
 
-def test_sizes_minors_and_nvlink_bridges(probe, tmp_path):
+def test_sizes_minor_numbers_and_nvlink_bridges_are_read(probe, tmp_path):
     machine = machine_of(probe((SOURCE / "pcie16.txt").read_text()), tmp_path)
 
     first, bridged, same_node, _, other_node = machine.gpus[:5]
@@ -58,7 +58,7 @@ def test_sizes_minors_and_nvlink_bridges(probe, tmp_path):
 
 
 def test_a_gpu_whose_memory_is_a_numa_node_says_which(probe):
-    devices = probe(gpu(0, numa=0, extra="memory_node=4"), gpu(1, numa=1)).census.devices
+    devices = probe(gpu(0, numa=0, extra="memory_node=4"), gpu(1, numa=1)).inventory.devices
     assert [(devices[i].near_nodes, devices[i].memory_node) for i in (0, 1)] == [((0,), 4), ((1,), None)]
 
 
@@ -71,7 +71,7 @@ def test_an_old_driver_without_the_newer_calls_still_works(probe):
     source = probe(
         gpu(0), "fail call=nvmlDeviceGetMemoryInfo_v2 code=13", "fail call=nvmlDeviceGetMigMode code=3"
     )
-    assert (source.census.devices[0].memory, source.census.devices[0].mig) == (80 * GIB, False)
+    assert (source.inventory.devices[0].memory, source.inventory.devices[0].mig) == (80 * GIB, False)
 
 
 def test_each_process_counts_once_and_impossible_values_are_unknown(probe):
@@ -92,21 +92,21 @@ def test_impossible_pids_are_dropped_and_flagged(probe):
 def test_a_hanging_gpu_holds_up_no_other(probe, standin):
     source = probe(gpu(0), gpu(1), "delay call=* gpu=0 ms=600000")
 
-    assert list(source.census.devices) == [1]
+    assert list(source.inventory.devices) == [1]
     first = eventually(lambda: source.readings.get(uuid(1)))
     eventually(lambda: source.readings[uuid(1)].taken > first.taken)
     standin.describe(gpu(0), gpu(1))
-    eventually(lambda: source.census.complete and source.census.pcie_levels)
+    eventually(lambda: source.inventory.complete and source.inventory.pcie_levels)
 
 
-def test_a_hung_or_crashed_probe_is_replaced_and_the_census_stands(probe, standin):
-    source = probe(gpu(0), patience=2)
+def test_a_hung_or_crashed_probe_is_replaced_and_the_inventory_is_kept(probe, standin):
+    source = probe(gpu(0), timeout=2)
     [hung] = probes()
     eventually(lambda: source.readings)
 
     standin.also("delay call=* ms=600000")
     eventually(lambda: probes() and hung not in probes())
-    assert list(source.census.devices) == [0]
+    assert list(source.inventory.devices) == [0]
     standin.also()
     os.kill(eventually(probes)[0], signal.SIGKILL)
 
@@ -118,7 +118,7 @@ def test_a_hung_or_crashed_probe_is_replaced_and_the_census_stands(probe, standi
 def test_a_change_to_mig_mode_is_noticed(probe, standin):
     source = probe(gpu(0))
     standin.describe(gpu(0, extra="mig=1"))
-    eventually(lambda: source.census.devices[0].mig)
+    eventually(lambda: source.inventory.devices[0].mig)
 
 
 def test_a_gpu_that_fails_every_call_is_faulted_whatever_the_code(probe, standin):
@@ -130,18 +130,18 @@ def test_a_gpu_that_fails_every_call_is_faulted_whatever_the_code(probe, standin
 
 def test_a_slow_new_probe_takes_no_gpu_off_the_list(probe, standin):
     source = probe(gpu(0), gpu(1))
-    first = source.census
+    first = source.inventory
     standin.also("delay call=nvmlDeviceGetHandleByIndex ms=600000")
     os.kill(probes()[0], signal.SIGKILL)
-    eventually(lambda: source.census is not first)
-    assert source.census == first
+    eventually(lambda: source.inventory is not first)
+    assert source.inventory == first
 
 
 def test_a_probe_that_reads_some_gpus_is_replaced_only_by_one_that_reads_more(probe, standin, monkeypatch):
-    source = probe(gpu(0), gpu(1), patience=1.5)
+    source = probe(gpu(0), gpu(1), timeout=1.5)
     [first] = probes()
-    well = standin.path.with_name("well.txt")
-    well.write_text(standin.path.read_text())
+    healthy = standin.path.with_name("well.txt")
+    healthy.write_text(standin.path.read_text())
 
     standin.also("lost gpu=1", "delay call=nvmlInit ms=600000")
     trials = set()
@@ -149,5 +149,5 @@ def test_a_probe_that_reads_some_gpus_is_replaced_only_by_one_that_reads_more(pr
     assert first in probes()
 
     # A new process finds the GPU well, as after a reset that leaves the old handles dead.
-    monkeypatch.setenv("NVML_STANDIN_FILE", str(well))
+    monkeypatch.setenv("NVML_STANDIN_FILE", str(healthy))
     eventually(lambda: first not in probes() and not source.readings[uuid(1)].fault)

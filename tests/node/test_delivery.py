@@ -218,8 +218,10 @@ def test_a_spec_with_which_cuda_cannot_start_is_passed_over(desk, runtime, ask, 
 
 @ASKS
 def test_a_gpu_with_no_minor_number_takes_the_entry_under_its_uuid(desk, runtime, ask):
-    devices = desk.source.census.devices
-    desk.source.census = DeviceInventory(2, {**devices, 0: msgspec.structs.replace(devices[0], minor=None)})
+    devices = desk.source.inventory.devices
+    desk.source.inventory = DeviceInventory(
+        2, {**devices, 0: msgspec.structs.replace(devices[0], minor=None)}
+    )
     toolkit.write(desk.toolkit, toolkit.spec({uuid(0): 5, uuid(1): 1}))
     start(desk, ask)
     assert nodes(desk, desk.run("a", ask)) == {"/dev/nvidia5", *CONTROL}
@@ -382,8 +384,8 @@ def test_a_stale_or_foreign_spec_is_named_and_never_gives_anothers_gpu(desk, run
 
 @pytest.mark.parametrize(("card", "is_given"), [("card1", True), ("card2", False)])
 def test_a_drm_node_is_given_only_if_sysfs_says_that_it_is_this_gpus(desk, runtime, card, is_given):
-    device = msgspec.structs.replace(desk.source.census.devices[0], bus_id="00000000:1B:00.0")
-    desk.source.census = DeviceInventory(1, {0: device})
+    device = msgspec.structs.replace(desk.source.inventory.devices[0], bus_id="00000000:1B:00.0")
+    desk.source.inventory = DeviceInventory(1, {0: device})
     (desk.host.root / "sys/bus/pci/devices/0000:1b:00.0/drm/card1").mkdir(parents=True)
     runtime.add(f"/dev/dri/{card}")
     toolkit.write(desk.toolkit, with_a_node(toolkit.spec(BY_UUID), "own", path=f"/dev/dri/{card}"))

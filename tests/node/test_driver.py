@@ -36,14 +36,14 @@ def plug_gpus(rig, count):
         plug(rig.host.root / "sys", f"0000:{0x1B + index:02x}:00.0")
 
 
-def missing(sys_root, census, **flags):
+def missing(sys_root, inventory, **flags):
     source = GpuSource(1)
-    source.census = census
+    source.inventory = inventory
     settings = load_settings({"sys-root": str(sys_root), "state-dir": str(sys_root), **flags}, {})
     return Inventory(settings, source).machine(NodeState()).missing
 
 
-def census_of(count, bus_id="00000000:1B:00.0", **more):
+def inventory_of(count, bus_id="00000000:1B:00.0", **more):
     return DeviceInventory(count, {0: Device(0, uuid(0), "Test", GIB, bus_id=bus_id)}, **more)
 
 
@@ -74,21 +74,21 @@ def driver_findings(rig, *args):
 def test_only_a_gpu_that_the_driver_should_have_is_missing(tmp_path, other, count):
     plug(tmp_path, "0000:1b:00.0")
     plug(tmp_path, SECOND, **other)
-    assert missing(tmp_path, census_of(1)) == MissingGpus(count, (SECOND,) * count)
+    assert missing(tmp_path, inventory_of(1)) == MissingGpus(count, (SECOND,) * count)
 
 
 def test_a_gpu_that_is_accounted_for_in_another_way_is_not_missing(tmp_path):
     plug(tmp_path, "0000:1b:00.0")
     plug(tmp_path, SECOND)
-    assert missing(tmp_path, DeviceInventory()) is missing(tmp_path, census_of(2)) is None
-    assert missing(tmp_path, census_of(1), **{"gpu-backend": "simulated"}) is None
-    assert missing(tmp_path, census_of(2, unreadable={1: "it is lost"})).count == 0
-    assert missing(tmp_path, census_of(1, bus_id="")).count == 1
+    assert missing(tmp_path, DeviceInventory()) is missing(tmp_path, inventory_of(2)) is None
+    assert missing(tmp_path, inventory_of(1), **{"gpu-backend": "simulated"}) is None
+    assert missing(tmp_path, inventory_of(2, unreadable={1: "it is lost"})).count == 0
+    assert missing(tmp_path, inventory_of(1, bus_id="")).count == 1
     assert missing(tmp_path, DeviceInventory(0)).count == 2
     plug(tmp_path, "10000:01:00.0")
-    assert missing(tmp_path, census_of(2, "00010000:01:00.0", unreadable={1: "it is lost"})).describe() == (
-        f"1 GPU on the PCI bus is missing from the driver, among 0000:1b:00.0, {SECOND}."
-    )
+    assert missing(
+        tmp_path, inventory_of(2, "00010000:01:00.0", unreadable={1: "it is lost"})
+    ).describe() == (f"1 GPU on the PCI bus is missing from the driver, among 0000:1b:00.0, {SECOND}.")
 
 
 def test_missing_gpus_show_everywhere_and_the_others_are_offered(rig):
@@ -133,7 +133,7 @@ def test_a_missing_gpu_is_found_when_it_comes_back(rig, monkeypatch):
     plug_gpus(rig, 3)
     for name, value in rig.standin.env.items():
         monkeypatch.setenv(name, value)
-    source = NvmlGpus(0.05, patience=3)
+    source = NvmlGpus(0.05, timeout=3)
     inventory = Inventory(load_settings(rig.flags, {}), source)
     source.start(tasks := TaskRunner())
     try:

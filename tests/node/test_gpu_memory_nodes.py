@@ -27,8 +27,8 @@ def lay_out(simulated):
 
 def answer(desk, memory_nodes=(2, 3)):
     desk.gpus((80, 0), (80, 1))
-    devices = desk.source.census.devices.items()
-    desk.source.census = DeviceInventory(
+    devices = desk.source.inventory.devices.items()
+    desk.source.inventory = DeviceInventory(
         2, {i: msgspec.structs.replace(device, memory_node=memory_nodes[i]) for i, device in devices}
     )
 
@@ -77,9 +77,9 @@ def test_memory_with_no_cpus_that_is_no_gpus_stays_out(grace):
 
 def test_a_driver_too_old_to_name_the_node_gets_them_all(grace):
     answer(grace, (None, None))
-    devices = grace.source.census.devices.items()
+    devices = grace.source.inventory.devices.items()
     named = {i: msgspec.structs.replace(device, name="NVIDIA GH200 480GB") for i, device in devices}
-    grace.source.census = DeviceInventory(2, named)
+    grace.source.inventory = DeviceInventory(2, named)
     grace.start(whole_gpus="1")
     assert grace.mems(grace.run("a", LIMITS)) == "0,2-3"
     allow(grace, "0-1")
@@ -119,7 +119,7 @@ def test_a_restart_narrows_no_pin_while_nvml_has_not_answered(grace, limits, los
     grace.stop()
     for file in grace.host.state.glob("checkpoint*") if lose_checkpoint else ():
         file.unlink()
-    grace.source.census = DeviceInventory()
+    grace.source.inventory = DeviceInventory()
 
     grace.start()
     grace.tick(4)
@@ -132,7 +132,7 @@ def test_a_pin_that_is_made_anew_before_nvml_answers_has_every_gpus_node_until_t
     grace.start(whole_gpus="1")
     pod = grace.run("a", LIMITS)
     (grace.host.cgroup(pod.uid) / "cpuset.mems").write_text("\n")
-    grace.source.census = DeviceInventory()
+    grace.source.inventory = DeviceInventory()
     grace.start()
     assert grace.mems(pod) == "0,2-3"
 
@@ -180,7 +180,7 @@ def test_qrms_set_is_not_narrowed_while_nvml_has_not_answered(grace):
     grace.start(whole_gpus="1")
     pod = grace.run("a", {MEMORY: 10})
     admit_at_desk(grace, pod.uid, BOUND, [0])
-    grace.source.census = DeviceInventory()
+    grace.source.inventory = DeviceInventory()
 
     grace.start()
 

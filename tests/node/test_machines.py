@@ -203,7 +203,7 @@ def test_sysfs_outranks_nvml_and_hugepages_and_the_reserve_are_not_offered(rig):
 def test_an_affinity_for_several_nodes_counts_only_if_one_has_cpus(desk):
     desk.numa((0, 8, "0", [10] * 3), (1, 8, "1", [10] * 3), (2, 8, "", [10] * 3))
     for index, near in enumerate([(0, 1), (1, 2)]):
-        device = desk.source.census.devices[index]
-        desk.source.census.devices[index] = type(device)(index, device.uuid, "", GIB, near_nodes=near)
+        device = desk.source.inventory.devices[index]
+        desk.source.inventory.devices[index] = type(device)(index, device.uuid, "", GIB, near_nodes=near)
     desk.start()
     assert [found.numa for found in desk.state.machine.gpus] == [None, 1]

@@ -131,14 +131,14 @@ def test_after_a_reboot_held_ids_are_healthy_before_the_driver_is_up(desk):
     pod = desk.run("a", {MEMORY: 10})
     desk.run("whole", {WHOLE: 1})
     desk.tick()
-    census = without_driver(desk)
+    inventory = without_driver(desk)
     desk.reboot()
 
     desk.start()
 
     assert sorted(desk.kubelet.healthy(MEMORY)) == sorted(pod.held["main"][MEMORY][0])
     assert desk.kubelet.healthy(WHOLE) == [uuid(1)]
-    desk.source.census = census
+    desk.source.inventory = inventory
     desk.tick()
     assert len(desk.kubelet.healthy(MEMORY)) == 80
 
@@ -186,11 +186,11 @@ def test_a_gpu_moved_between_pools_is_offered_only_once_it_is_empty(desk):
 
 
 def without_driver(desk):
-    census, desk.source.census = (
-        desk.source.census,
+    inventory, desk.source.inventory = (
+        desk.source.inventory,
         DeviceInventory(error="NVML did not start: Driver Not Loaded"),
     )
-    return census
+    return inventory
 
 
 @pytest.mark.parametrize("survives", [True, False])
@@ -214,7 +214,7 @@ def test_after_a_reboot_a_container_waits_for_the_driver(desk, survives):
 
 def test_while_the_driver_is_away_what_was_known_of_a_gpu_holds(desk):
     desk.numa((0, 129, "0-3", [10]))
-    desk.source.census = DeviceInventory(1, {0: Device(0, uuid(0), "Unified", None)})
+    desk.source.inventory = DeviceInventory(1, {0: Device(0, uuid(0), "Unified", None)})
     desk.start(unified_gpu_memory="96Gi")
     pod = desk.run("a", {MEMORY: 96})
     spec = next(desk.host.cdi.iterdir()).read_bytes()

@@ -11,7 +11,7 @@ from hack.gpu_check.recording import FORMAT, Player
 from hack.gpu_check.report import median
 from nearfit.host.gpus import FAILED, IMPOSSIBLE
 from nearfit.host.nvml.calls import identity, telemetry
-from nearfit.host.nvml.calls.caps import Capper
+from nearfit.host.nvml.calls.caps import MemoryCapper
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.model.units import MIB
 
@@ -42,7 +42,7 @@ def replay(recording):
                 sample = SimpleNamespace(values=values, failures=failures, processes=processes, theirs=step)
                 found.stages.setdefault(step["stage"], []).append(sample)
             elif step["step"] == "set cap":
-                found.cap = Capper(handle).apply({"/cgroup": step["bytes"]}, {}).get("/cgroup")
+                found.cap = MemoryCapper(handle).apply({"/cgroup": step["bytes"]}, {}).get("/cgroup")
     return found
 
 

@@ -127,7 +127,7 @@ class Desk(_Simulated):
             i: Device(i, uuid(i), "Test", gib * GIB, minor=i, near_nodes=() if node is None else (node,))
             for i, (gib, node) in enumerate(sizes_and_nodes)
         }
-        self.source.census = DeviceInventory(len(devices), devices)
+        self.source.inventory = DeviceInventory(len(devices), devices)
         self.faults = {}
 
     def start(self, api=None, **flags):
@@ -157,7 +157,7 @@ class Desk(_Simulated):
         self.now += seconds
         self.source.readings = {
             d.uuid: Reading(d.uuid, self.now, fault=self.faults.get(i, ""))
-            for i, d in self.source.census.devices.items()
+            for i, d in self.source.inventory.devices.items()
         }
         self.manager.reconcile()
         lists = self.plugin.server.device_lists

@@ -37,7 +37,7 @@ _PODS = {
     "too-big": {names.GPU_MEMORY: 50},
 }
 # How much of its slice each pretends to use, in percent.
-_APPETITE = {"notebook": 190, "inference": 90, "training": 85, "finetune": 0}
+_USE_PERCENT = {"notebook": 190, "inference": 90, "training": 85, "finetune": 0}
 _SERIES = r'^(nearfit_container_gpu_memory_used_bytes)\{.*,(pod="\w+").*(gpu="\d+").*\} (\d+)$'
 _LONGEST_TEMP_DIR = 32
 
@@ -49,10 +49,10 @@ def run_demo(address: Address, *, once: bool) -> None:
     parent = None if len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_DIR else "/tmp"
     with contextlib.ExitStack() as cleanup:
         root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nearfit-", dir=parent))
-        _Tour(Path(root), address, cleanup).run(once=once)
+        _Demo(Path(root), address, cleanup).run(once=once)
 
 
-class _Tour:
+class _Demo:
     def __init__(self, root: Path, address: Address, cleanup: contextlib.ExitStack) -> None:
         self._console = Console(highlight=False, markup=False)
         self._cleanup = cleanup
@@ -80,7 +80,7 @@ class _Tour:
         for name, limits in _PODS.items():
             amounts = (f"{r.removeprefix(names.PREFIX)}: {amount}" for r, amount in limits.items())
             self._say(f"{name} ({', '.join(amounts)})")
-            if name not in _APPETITE:
+            if name not in _USE_PERCENT:
                 # So that the refusal always counts what the notebook takes beyond its slice.
                 _wait(lambda: any(gpu.unbooked_bytes for gpu in self._report().gpus))
             self._say(self._run_pod(name, limits), indent=6)
@@ -134,7 +134,7 @@ class _Tour:
     def _run_pod(self, name: str, limits: dict[str, int]) -> str:
         pod = self._kubelet.admit(name, {"main": limits})
         try:
-            self._kubelet.start_containers(pod, SIMULATED_GPU_USE_PERCENT=str(_APPETITE.get(name, 0)))
+            self._kubelet.start_containers(pod, SIMULATED_GPU_USE_PERCENT=str(_USE_PERCENT.get(name, 0)))
         except NotStarted as refusal:
             return f"refused: {str(refusal).removeprefix('nearfit: ')}"
         index = {str(gpu.uuid): str(gpu.index) for gpu in self._report().gpus}

@@ -45,7 +45,9 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
     routes = {
         "/metrics": metrics_route(settings, collector.frame, registry),
         "/healthz": probe(collector.not_alive),
-        "/readyz": probe(lambda: [*collector.not_alive(), *missing_driver(source.census, settings.sys_root)]),
+        "/readyz": probe(
+            lambda: [*collector.not_alive(), *missing_driver(source.inventory, settings.sys_root)]
+        ),
     }
     address = serve_port(settings.metrics_address, routes, tasks)
     try:
@@ -59,10 +61,13 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
         log.info(
             "no socket in %s (%s), so 'nearfit top' samples by itself", settings.state_dir, error.strerror
         )
-    if source.census.error:
-        log.warning("%s; trying again", source.census.error)
+    if source.inventory.error:
+        log.warning("%s; trying again", source.inventory.error)
     log.info(
-        "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
+        "nearfit %s has %d GPUs, and serves metrics on %s",
+        __version__,
+        len(source.inventory.devices),
+        address,
     )
     tasks.sleep(None)
     tasks.exit()

@@ -76,7 +76,7 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
         return [*manager.conditions.current(), *reconciler.not_ready()]
 
     def not_ready() -> list[str]:
-        driver = missing_driver(source.census, settings.sys_root) if settings.serves_devices else []
+        driver = missing_driver(source.inventory, settings.sys_root) if settings.serves_devices else []
         return [*reconciler.not_ready(), *node.obstacles(), *driver]
 
     view = NodeStateView(lambda: store.state, manager.in_force, lambda: node.watchdog.overruns, warnings)
@@ -96,7 +96,10 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     private = {"/status": status, "/top": top_route(collector.frame, settings.proc_root)}
     _serve_status(settings.state_dir / NODE_SOCKET, private, tasks)
     log.info(
-        "nearfit %s has %d GPUs, and serves metrics on %s", __version__, len(source.census.devices), address
+        "nearfit %s has %d GPUs, and serves metrics on %s",
+        __version__,
+        len(source.inventory.devices),
+        address,
     )
     collector.start(tasks)
     if not api:

@@ -25,7 +25,7 @@ def plain(text: str, style: str = "") -> Text:
 
 def draw(report: Report, console: Console) -> None:
     blocks = blocks_for(console)
-    tables = [_gpus(report, blocks), _numa(report, blocks), _grants(report), _qrm(report)]
+    tables = [_gpus(report, blocks), _numa(report, blocks), _allocations(report), _qrm(report)]
     for table in tables:
         if table.row_count:
             console.print(table, "")
@@ -101,7 +101,7 @@ def _limits(limits: InForce | None) -> str:
     return "+".join(dict.fromkeys([limits.memory, *({limits.compute} - {Limit.NONE})]))
 
 
-def _grants(report: Report) -> Table:
+def _allocations(report: Report) -> Table:
     index = {gpu.uuid: str(gpu.index) for gpu in report.gpus}
     pins = {
         pin.pod_uid: ", ".join(f"{in_gib(size)} on {node}" for node, size in pin.numa.items())

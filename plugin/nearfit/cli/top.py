@@ -46,7 +46,7 @@ def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
     sampling = service.sample_gpus(settings, TaskRunner())
     collector = watch_alone(settings, sampling, None)
     absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
-    if not sampling.source.census.devices:
+    if not sampling.source.inventory.devices:
         raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
     while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.frame().gpus):

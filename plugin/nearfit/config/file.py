@@ -44,12 +44,12 @@ class _Reader:
                 while not isinstance(event := self._next(), yaml.MappingEndEvent):
                     key = self._scalar(event).replace("_", "-")
                     if key in found:
-                        raise self._fault(f"{quote(key)} is set twice. Keep one.")
+                        raise self._error(f"{quote(key)} is set twice. Keep one.")
                     found[key] = self._value(self._next())
             elif isinstance(event, yaml.NodeEvent) and (
                 not isinstance(event, yaml.ScalarEvent) or self._scalar(event)
             ):
-                raise self._fault(f"this is not a map of settings. {_SHAPE}")
+                raise self._error(f"this is not a map of settings. {_SHAPE}")
         return {key: value for key, value in found.items() if value}
 
     def _next(self) -> yaml.Event:
@@ -57,10 +57,10 @@ class _Reader:
         self._line = event.start_mark.line + 1 if event.start_mark else self._line
         self._count += 1
         if self._count > _MOST_EVENTS:
-            raise self._fault(f"the file has over {_MOST_EVENTS} items. Is it the right file?")
+            raise self._error(f"the file has over {_MOST_EVENTS} items. Is it the right file?")
         return event
 
-    def _fault(self, message: str) -> NearfitError:
+    def _error(self, message: str) -> NearfitError:
         return NearfitError(f"line {self._line}: {message}")
 
     def _value(self, start: yaml.Event) -> str:
@@ -76,17 +76,17 @@ class _Reader:
     def _scalar(self, event: yaml.Event) -> str:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._fault(
+                raise self._error(
                     f"the alias {quote(str(event.anchor))} names no earlier value. Write it out."
                 )
             text = self._anchors[event.anchor]
         elif isinstance(event, yaml.ScalarEvent):
             text = self._remember(event, "" if not event.style and event.value in _NULLS else event.value)
         else:
-            raise self._fault(f"a value is nested too deeply. {_SHAPE}")
+            raise self._error(f"a value is nested too deeply. {_SHAPE}")
         self._size += len(text)
         if self._size > LARGEST_FILE:
-            raise self._fault("aliases expand the file past the limit of 1 MiB. Write the values out.")
+            raise self._error("aliases expand the file past the limit of 1 MiB. Write the values out.")
         return text
 
     def _remember(self, event: yaml.NodeEvent, text: str) -> str:

@@ -97,12 +97,12 @@ class Collector:
 
     def _measure(self) -> None:
         now = time.monotonic()
-        state, names, census = self._view.state(), self._names.read(), self._source.census
+        state, names, inventory = self._view.state(), self._names.read(), self._source.inventory
         self._pages.look()
         bookings = self._view.bookings(state, names, None if self._pages.error else self._pages.live.keys())
         gpus = [self._gpu(gpu, state, bookings, names, now) for gpu in state.machine.gpus]
         sources = {
-            "gpus": census.complete,
+            "gpus": inventory.complete,
             "cgroups": not self._pages.error,
             "logs": bool(names.pods) or not self._pages.live,
             **({"api_server": not self._api.error} if self._api else {}),
@@ -112,10 +112,10 @@ class Collector:
             gpus,
             self._numa(state),
             self._pods(state, gpus, bookings, names),
-            sorted(census.unreadable.keys() - {gpu.index for gpu in state.machine.gpus}),
+            sorted(inventory.unreadable.keys() - {gpu.index for gpu in state.machine.gpus}),
             sources,
             list(self._view.warnings()),
-            census.driver,
+            inventory.driver,
             len(state.all_waiting) if self._view.has_node_state else None,
             state.machine.missing.count if state.machine.missing else None,
         )
@@ -140,7 +140,7 @@ class Collector:
                     row.overrun = row.is_over and (gpu.uuid, row.who) in self._view.overruns()
         frame = GpuSnapshot(gpu, rows, *self._assigned(gpu, state, bookings))
         frame.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
-        if (device := self._source.census.devices.get(gpu.index)) and device.uuid == gpu.uuid:
+        if (device := self._source.inventory.devices.get(gpu.index)) and device.uuid == gpu.uuid:
             frame.bus_id, frame.mig = device.bus_id, device.mig
         if latest:
             frame.taken, frame.samples = latest.reading.taken, latest.samples

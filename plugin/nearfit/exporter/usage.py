@@ -52,7 +52,7 @@ class _Resolver:
             if before and before[0] == owner:
                 born = before[1]
             else:
-                born = procfs.birth(self._root, process.pid)
+                born = procfs.process_start(self._root, process.pid)
                 # The sample is of an earlier process that had this PID.
                 if (born and born.is_after(reading.taken)) or (before and _differ(before[1], born)):
                     unresolved.append(process)

@@ -82,4 +82,4 @@ class OtherPluginsView:
         broken = (
             f"GPU {gpu.index} is unhealthy: {gpu.fault}." for gpu in self._state.machine.gpus if gpu.fault
         )
-        return filter(None, [self._error, self._kubelet.error, *self._inventory.troubles(), *broken])
+        return filter(None, [self._error, self._kubelet.error, *self._inventory.warnings(), *broken])

@@ -99,7 +99,7 @@ class GpuSource:
 
     def __init__(self, interval: float) -> None:
         self.interval = interval
-        self.census = DeviceInventory()
+        self.inventory = DeviceInventory()
         self.readings: Mapping[GpuUuid, Reading] = {}
         self.xids: Mapping[Xid, int] = {}
         """How often each was raised, the latest last."""
@@ -114,19 +114,19 @@ class GpuSource:
     def start(self, tasks: TaskRunner) -> None:
         self._publish(DeviceInventory(count=0))
 
-    def wait_until_read(self, patience: float) -> bool:
+    def wait_until_read(self, timeout: float) -> bool:
         """Whether each GPU of the first census got a reading in time. None is offered without one."""
-        deadline = time.monotonic() + patience
-        if not self.settled.wait(patience):
+        deadline = time.monotonic() + timeout
+        if not self.settled.wait(timeout):
             return False
-        while any(d.uuid not in self.readings for d in self.census.devices.values()):
+        while any(d.uuid not in self.readings for d in self.inventory.devices.values()):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.002)
         return True
 
-    def _publish(self, census: DeviceInventory) -> None:
-        self.census = census
+    def _publish(self, inventory: DeviceInventory) -> None:
+        self.inventory = inventory
         self.settled.set()
 
     def _record(self, reading: Reading) -> None:

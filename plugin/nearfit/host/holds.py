@@ -102,7 +102,7 @@ class Holds:
             elif uuid in self._unsaved:
                 self._save(uuid)
 
-    def troubles(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         for uuid, reason in self._unsaved.items():
             if reason:
                 yield (

@@ -7,8 +7,8 @@ from itertools import combinations
 from pathlib import Path
 
 from nearfit.config.host import GpuSettings
-from nearfit.host.checkup import HealthChecker
 from nearfit.host.gpus import FAILED, Device, DeviceInventory, GpuSource
+from nearfit.host.health_checker import HealthChecker
 from nearfit.host.holds import Holds
 from nearfit.host.missing import find_missing
 from nearfit.host.sysfs import pci_numa_node, read_numa_nodes, read_nvidia_gpus
@@ -20,7 +20,7 @@ from nearfit.model.units import GIB, GpuUuid, NumaId, join_ids
 from nearfit.placement.links import pair_score
 
 _REREAD_SECONDS = 10
-_SILENT_SECONDS = 30
+_READING_TIMEOUT = 30
 
 
 class Inventory:
@@ -36,7 +36,7 @@ class Inventory:
         self._settings = settings
         self._source = source
         self._clock = clock
-        self._census: DeviceInventory | None = None
+        self._described: DeviceInventory | None = None
         self._read_at = clock()
         self._hardware = Machine()
         self._machine = Machine()
@@ -55,50 +55,49 @@ class Inventory:
 
     def machine(self, state: NodeState) -> Machine:
         """`books` only lends a name to GPUs that the driver cannot name now. Totals never come from it."""
-        census, now = self._refresh(), self._clock()
+        inventory, now = self._refresh(), self._clock()
         faults = self._health.faults(now)
         gpus = [self._with_health(gpu, faults, now) for gpu in self._hardware.gpus]
-        gpus += self._missing(census, faults, state)
-        nameless = max(0, (census.count or 0) - len(gpus))
+        gpus += self._missing(inventory, faults, state)
+        nameless = max(0, (inventory.count or 0) - len(gpus))
         if (self._hardware, gpus, nameless) != self._made_from:
             self._made_from = self._hardware, gpus, nameless
             machine = replace(
                 self._hardware, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.index)), nameless=nameless
             )
-            machine = replace(machine, numa=tuple(self._less_reserve(node, machine) for node in machine.numa))
+            machine = replace(machine, numa=tuple(self._with_reserve(node, machine) for node in machine.numa))
             self._machine = self._machine if machine == self._machine else machine
         return self._machine
 
     def _refresh(self) -> DeviceInventory:
         """Returns the census that `_hardware` now describes."""
-        census, now = self._source.census, self._clock()
-        if census is not self._census or now - self._read_at >= _REREAD_SECONDS:
-            self._census, self._read_at = census, now
+        inventory, now = self._source.inventory, self._clock()
+        if inventory is not self._described or now - self._read_at >= _REREAD_SECONDS:
+            self._described, self._read_at = inventory, now
             self._nodes = read_numa_nodes(self._settings.sys_root)
-            self._hardware = self._describe(census)
+            self._hardware = self._describe(inventory)
             self._source.expects_more = bool(self._hardware.missing and self._hardware.missing.count)
-        return census
+        return inventory
 
-    def troubles(self) -> Iterator[str]:
-        census = self._source.census
-        if census.error:
-            yield f"{census.error}. No GPU is offered. If the node has none, set --gpu-backend=none."
-        elif not census.complete:
+    def warnings(self) -> Iterator[str]:
+        inventory = self._source.inventory
+        if inventory.error:
+            yield f"{inventory.error}. No GPU is offered. If the node has none, set --gpu-backend=none."
+        elif not inventory.complete:
             yield "NVML has not yet answered for every GPU. Those it has not are left out."
         named = {gpu.index for gpu in self._hardware.gpus}
-        for index, reason in census.unreadable.items():
+        for index, reason in inventory.unreadable.items():
             if index not in named:
                 yield f"GPU {index} cannot be read: {reason}. The other GPUs are not affected."
-        if (missing := self._hardware.missing) and missing.count and not census.error:
+        if (missing := self._hardware.missing) and missing.count and not inventory.error:
             yield f"{missing.describe()} Run 'nearfit doctor'."
-        if problem := driver_problem(census.driver):
+        if problem := driver_problem(inventory.driver):
             yield f"{problem} {UPGRADE_DRIVER}"
-        yield from self._holds.troubles()
-        deaf = [gpu.index for gpu in self._hardware.gpus if self._is_deaf(gpu.uuid)]
-        if deaf:
-            yield f"NVML does not pass on the Xids of GPU {join_ids(deaf)}, so its errors may go unseen."
+        yield from self._holds.warnings()
+        if indexes := [gpu.index for gpu in self._hardware.gpus if self._misses_xids(gpu.uuid)]:
+            yield f"NVML does not pass on the Xids of GPU {join_ids(indexes)}, so its errors may go unseen."
 
-    def _is_deaf(self, uuid: GpuUuid) -> bool:
+    def _misses_xids(self, uuid: GpuUuid) -> bool:
         reading = self._source.readings.get(uuid)
         return reading is not None and reading.failures.get("xids") == FAILED
 
@@ -106,35 +105,35 @@ class Inventory:
         """What is wrong with --whole-gpus, once every GPU is known."""
         if not self._settings.whole_gpus.entries:
             return ""
-        census = self._refresh()
+        inventory = self._refresh()
         # It may name a GPU that is missing, which must not keep the others from being offered.
-        if not census.complete or census.unreadable or self._source.expects_more:
+        if not inventory.complete or inventory.unreadable or self._source.expects_more:
             return ""
-        known = {text for d in census.devices.values() for text in (str(d.index), d.uuid.lower())}
+        known = {text for d in inventory.devices.values() for text in (str(d.index), d.uuid.lower())}
         unknown = self._settings.whole_gpus.entries - known
         if not unknown:
             return ""
         return (
-            f"--whole-gpus names {quote(min(unknown))}, which is not one of this node's {census.count} GPUs. "
-            "Use the indexes or UUIDs that 'nvidia-smi -L' lists."
+            f"--whole-gpus names {quote(min(unknown))}, which is not one of this node's "
+            f"{inventory.count} GPUs. Use the indexes or UUIDs that 'nvidia-smi -L' lists."
         )
 
-    def _describe(self, census: DeviceInventory) -> Machine:
-        gpus = tuple(self._gpu(device) for device in census.devices.values())
-        complete = census.complete and not census.unreadable
+    def _describe(self, inventory: DeviceInventory) -> Machine:
+        gpus = tuple(self._gpu(device) for device in inventory.devices.values())
+        complete = inventory.complete and not inventory.unreadable
         missing = None
         if self._settings.gpu_backend == "nvml":
-            missing = find_missing(census, read_nvidia_gpus(self._settings.sys_root))
-        return Machine(gpus, self._nodes, _links(census), complete, missing=missing)
+            missing = find_missing(inventory, read_nvidia_gpus(self._settings.sys_root))
+        return Machine(gpus, self._nodes, _links(inventory), complete, missing=missing)
 
-    def _less_reserve(self, node: NumaNode, machine: Machine) -> NumaNode:
+    def _with_reserve(self, node: NumaNode, machine: Machine) -> NumaNode:
         # A GPU with unified memory takes its slices from the host's, which must not be sold twice.
-        lent = sum(
+        unified = sum(
             gpu.allocatable
             for gpu in machine.gpus
             if gpu.memory is None and machine.local_node[gpu.uuid] in (node.id, None)
         )
-        reserved = self._settings.reserved_memory.on(node.id) + lent if node.has_host_memory else 0
+        reserved = self._settings.reserved_memory.on(node.id) + unified if node.has_host_memory else 0
         return replace(node, reserved=min(reserved, max(0, node.total - node.hugepages)))
 
     def _gpu(self, device: Device) -> Gpu:
@@ -170,17 +169,17 @@ class Inventory:
         if gpu.uuid in faults:
             return replace(gpu, fault=faults[gpu.uuid], incident=self._health.incident(gpu.uuid))
         reading = self._source.readings.get(gpu.uuid)
-        patience = _SILENT_SECONDS + self._source.interval
+        timeout = _READING_TIMEOUT + self._source.interval
         if reading is None:
             return replace(gpu, cordoned=gpu.cordoned or "NVML has not read it yet")
-        if now - reading.taken > patience:
-            return replace(gpu, cordoned=f"NVML has not answered for it in over {patience:g} s")
+        if now - reading.taken > timeout:
+            return replace(gpu, cordoned=f"NVML has not answered for it in over {timeout:g} s")
         return gpu
 
     def _missing(
-        self, census: DeviceInventory, faults: Mapping[GpuUuid, str], state: NodeState
+        self, inventory: DeviceInventory, faults: Mapping[GpuUuid, str], state: NodeState
     ) -> Iterator[Gpu]:
-        is_starting = census.count is None and not census.error
+        is_starting = inventory.count is None and not inventory.error
         for gpu in state.machine.gpus:
             if gpu.uuid in self._hardware.gpu:
                 continue
@@ -191,30 +190,30 @@ class Inventory:
                 listed=False,
                 incident=self._health.incident(gpu.uuid),
             )
-            if gpu.index in census.unreadable:
-                yield replace(gone, fault=census.unreadable[gpu.index])
+            if gpu.index in inventory.unreadable:
+                yield replace(gone, fault=inventory.unreadable[gpu.index])
             elif not (is_starting or state.load(gpu.uuid).tenants) and (
-                census.complete or gpu.uuid not in faults
+                inventory.complete or gpu.uuid not in faults
             ):
                 continue
-            elif census.complete:
+            elif inventory.complete:
                 yield replace(gone, fault="the driver no longer lists it")
             else:
                 yield replace(gone, fault=faults.get(gpu.uuid, ""), cordoned="NVML has not answered for it")
 
 
-def missing_driver(census: DeviceInventory, sys_root: Path) -> list[str]:
+def missing_driver(inventory: DeviceInventory, sys_root: Path) -> list[str]:
     """A node needs none if it has no GPU, or only GPUs that are set aside for virtual machines."""
-    if census.count is not None or all(gpu.passed_through for gpu in read_nvidia_gpus(sys_root)):
+    if inventory.count is not None or all(gpu.passed_through for gpu in read_nvidia_gpus(sys_root)):
         return []
-    return [census.error or "NVML has not answered yet"]
+    return [inventory.error or "NVML has not answered yet"]
 
 
-def _links(census: DeviceInventory) -> Links:
-    links: dict[GpuUuid, dict[GpuUuid, int]] = {device.uuid: {} for device in census.devices.values()}
-    for a, b in combinations(sorted(census.devices.values(), key=lambda device: device.index), 2):
+def _links(inventory: DeviceInventory) -> Links:
+    links: dict[GpuUuid, dict[GpuUuid, int]] = {device.uuid: {} for device in inventory.devices.values()}
+    for a, b in combinations(sorted(inventory.devices.values(), key=lambda device: device.index), 2):
         direct = min(a.nvlinks.count(b.bus_id), b.nvlinks.count(a.bus_id))
         switched = min(a.switch_links, b.switch_links)
-        score = pair_score(census.pcie_levels.get((a.index, b.index)), direct + switched)
+        score = pair_score(inventory.pcie_levels.get((a.index, b.index)), direct + switched)
         links[a.uuid][b.uuid] = links[b.uuid][a.uuid] = score
     return links

@@ -7,18 +7,18 @@ from nearfit.host.sysfs import PciGpu, pci_address
 from nearfit.model.machine import MissingGpus
 
 
-def find_missing(census: DeviceInventory, bus: Sequence[PciGpu]) -> MissingGpus | None:
+def find_missing(inventory: DeviceInventory, bus: Sequence[PciGpu]) -> MissingGpus | None:
     """None until NVML has failed to start, or has answered for every GPU that it counts."""
     # The kernel module does not load without a GPU, so a node that loses its only one has no NVML.
-    if not census.error and not census.complete:
+    if not inventory.error and not inventory.complete:
         return None
-    listed = {pci_address(device.bus_id) for device in census.devices.values()}
+    listed = {pci_address(device.bus_id) for device in inventory.devices.values()}
     working = [gpu for gpu in bus if gpu.address in listed]
-    explained = listed | set(map(pci_address, census.excluded))
+    explained = listed | set(map(pci_address, inventory.excluded))
     models = {gpu.model for gpu in working}
     unlisted = tuple(gpu.address for gpu in bus if gpu.address not in explained and _is_expected(gpu, models))
     # NVML counts a GPU that it cannot read, but gives no address for it. That one is reported elsewhere.
-    count = max(0, len(unlisted) - ((census.count or 0) - len(working)))
+    count = max(0, len(unlisted) - ((inventory.count or 0) - len(working)))
     return MissingGpus(count, unlisted if count else ())
 
 

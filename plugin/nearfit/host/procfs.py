@@ -40,7 +40,7 @@ def read_file(proc_root: str, pid: int, name: str) -> bytes | None:
         return None
 
 
-def birth(proc_root: str, pid: int) -> ProcessStart | None:
+def process_start(proc_root: str, pid: int) -> ProcessStart | None:
     """psutil gives this by the wall clock and to the second, too coarse to compare with a sample's time."""
     # The command may hold spaces and brackets of its own.
     head, _, tail = (read_file(proc_root, pid, "stat") or b"").rpartition(b")")
@@ -52,5 +52,5 @@ def birth(proc_root: str, pid: int) -> ProcessStart | None:
 
 def process_name(proc_root: Path, pid: int) -> str:
     """Empty if it cannot be told. psutil would also read the command line, which can hang."""
-    born = birth(str(proc_root), pid)
-    return born.command.decode(errors="replace") if born else ""
+    start = process_start(str(proc_root), pid)
+    return start.command.decode(errors="replace") if start else ""

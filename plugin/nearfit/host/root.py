@@ -34,7 +34,7 @@ class HostRoot:
         return list_names(self.path(directory)) if self.stat(directory) else []
 
 
-OUT_OF_SIGHT = HostRoot(Path(os.devnull))
+INVISIBLE_HOST = HostRoot(Path(os.devnull))
 """A host of whose files nothing is known."""
 
 

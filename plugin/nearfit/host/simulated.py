@@ -14,7 +14,7 @@ from nearfit.model.units import MIB, GpuUuid
 from nearfit.runtime.tasks import TaskRunner
 
 _DRIVER_RESERVE = 512 * MIB
-_PRETENDED_USE = 75
+_DEFAULT_USE_PERCENT = 75
 
 
 class SimulatedGpus(GpuSource):
@@ -65,7 +65,7 @@ class SimulatedGpus(GpuSource):
                 lines = os.fsdecode((directory / "environ").read_bytes()).split("\0")
                 env = dict(line.split("=", 1) for line in lines if "=" in line)
                 memory, percent = int(env["NEARFIT_GPU_MEMORY_BYTES"]), int(env["NEARFIT_GPU_PERCENT"])
-                use = int(env.get("SIMULATED_GPU_USE_PERCENT", _PRETENDED_USE))
+                use = int(env.get("SIMULATED_GPU_USE_PERCENT", _DEFAULT_USE_PERCENT))
                 gpus, cgroup = env[GPU_UUIDS], (directory / "cgroup").read_bytes()
             except (OSError, KeyError, ValueError):
                 continue

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import OLDEST_WITH_CDI, Runtime, RuntimeClient, handler_of
-from nearfit.host.root import OUT_OF_SIGHT, HostRoot
+from nearfit.host.root import INVISIBLE_HOST, HostRoot
 from nearfit.host.toolkit import REGENERATE, Source, Unusable
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine, Pool
@@ -214,7 +214,7 @@ class Delivery:
         source, rejected = self._choose(gpus, runtime, self.host)
         if is_guess := source is None and _described(runtime) is None:
             # We may be looking at a container's files instead of the host's. The runtime will know.
-            source, _ = self._choose(gpus, runtime, OUT_OF_SIGHT)
+            source, _ = self._choose(gpus, runtime, INVISIBLE_HOST)
         under_operator = bool(self.specs.of_kind(toolkit.MANAGEMENT_KIND))
         rejected += self.specs.faults()
         required = self._settings.toolkit_cdi == "required"

@@ -134,8 +134,8 @@ class SimulatedKubelet:
         return pod
 
     def _choose(self, resource: str, count: int, reused: list[str], pod: Pod) -> list[str]:
-        container_gpus = (held for other in (*self.pods.values(), pod) for held in other.held.values())
-        taken = {id_ for held in container_gpus if resource in held for id_ in held[resource][0]}
+        containers = (held for other in (*self.pods.values(), pod) for held in other.held.values())
+        taken = {id_ for held in containers if resource in held for id_ in held[resource][0]}
         available = reused + [id_ for id_ in self.healthy(resource) if id_ not in taken]
         if len(available) < count:
             raise NotStarted(f"Insufficient {resource}: {count} asked for, {len(available)} free")

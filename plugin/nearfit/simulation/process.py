@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nearfit.model.errors import NearfitError
 
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class NodeProcess:
@@ -33,7 +33,7 @@ class NodeProcess:
 
     def url(self) -> str:
         """Waits until it serves."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not (found := re.search(r'(?:metrics|probes) on (\S*):([0-9]+)["\n]', self.log.read_text())):
             if self.child.poll() is not None or time.monotonic() > deadline:
                 raise NearfitError(f"the plugin did not start: {self.log.read_text().strip()}")
@@ -42,9 +42,9 @@ class NodeProcess:
 
     def get(self, route: str) -> str:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.url() + route, timeout=_PATIENCE) as response:
+        with opener.open(self.url() + route, timeout=_TIMEOUT) as response:
             return str(response.read().decode())
 
     def kill(self, number: int = signal.SIGKILL) -> int:
         self.child.send_signal(number)
-        return self.child.wait(_PATIENCE)
+        return self.child.wait(_TIMEOUT)

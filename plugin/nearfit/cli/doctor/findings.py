@@ -51,7 +51,7 @@ def from_text(result: Result, text: str) -> Finding:
 @dataclass(frozen=True, slots=True)
 class Node:
     settings: NodeSettings
-    census: DeviceInventory
+    inventory: DeviceInventory
     machine: Machine
     delivery: Delivery
     exporter_only: bool

@@ -16,25 +16,25 @@ _FIND_MISSING = (
 
 
 def driver(node: Node) -> Iterator[Finding]:
-    census, backend = node.census, node.settings.gpu_backend
+    inventory, backend = node.inventory, node.settings.gpu_backend
     if backend != "nvml":
         yield skipped(f"--gpu-backend is {backend}.")
-    elif census.error:
+    elif inventory.error:
         fix = "Install and load NVIDIA's driver. In a container, use NVIDIA's runtime or set --driver-roots."
         if not count_nvidia_gpus(node.settings.sys_root):
             fix = f"The PCI bus shows no NVIDIA GPU. If this node should have one: {fix[0].lower()}{fix[1:]}"
-        yield fault(f"{census.error}.", fix)
-    elif not census.complete:
+        yield fault(f"{inventory.error}.", fix)
+    elif not inventory.complete:
         yield fault("NVML hangs.", _KERNEL_LOG)
-    elif not census.count:
+    elif not inventory.count:
         yield fault("The driver reports no GPU.", "In a container, set NVIDIA_VISIBLE_DEVICES=all.")
-    elif problem := driver_problem(census.driver):
-        yield (fault if garbles_processes(census.driver) else warning)(problem, UPGRADE_DRIVER)
+    elif problem := driver_problem(inventory.driver):
+        yield (fault if garbles_processes(inventory.driver) else warning)(problem, UPGRADE_DRIVER)
     else:
-        yield ok(f"Version {census.driver}, with {census.count} GPU{'s' * (census.count != 1)}.")
-    if (missing := node.machine.missing) and missing.count and not census.error:
+        yield ok(f"Version {inventory.driver}, with {inventory.count} GPU{'s' * (inventory.count != 1)}.")
+    if (missing := node.machine.missing) and missing.count and not inventory.error:
         yield fault(missing.describe(), _FIND_MISSING)
-    for index, reason in census.unreadable.items():
+    for index, reason in inventory.unreadable.items():
         yield fault(f"GPU {index} cannot be read: {reason}.", _KERNEL_LOG)
     for gpu in node.machine.gpus:
         if gpu.fault:

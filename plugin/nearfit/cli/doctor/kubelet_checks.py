@@ -27,7 +27,7 @@ from nearfit.node.manager.transaction import Transaction
 from nearfit.runtime.tasks import TaskRunner
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_WHERE = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."
+_SOCKET_FIX = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."
 
 
 def _socket(node: Node) -> Path:
@@ -43,7 +43,7 @@ def sockets(node: Node) -> Iterator[Finding]:
         check_directory(path.parent)
         device_checkpoint_file(node.settings.plugins_dir).read()
     yield (
-        fault(f"Nothing answers on {path}.", _WHERE)
+        fault(f"Nothing answers on {path}.", _SOCKET_FIX)
         if listener(path) is None
         else ok(f"It listens on {path}.")
     )
@@ -84,7 +84,7 @@ def pid_namespace(node: Node) -> Iterator[Finding]:
         yield warning("This may not be the host's, and there is no kubelet to compare with.", fix)
 
 
-def rivals(node: Node) -> Iterator[Finding]:
+def conflicting_plugin(node: Node) -> Iterator[Finding]:
     if not node.machine.gpus:
         yield skipped("There is no GPU.")
     elif conflict := ConflictDetector(node.settings, time.monotonic, None, TaskRunner()).find(

@@ -30,7 +30,7 @@ _CHECKS: dict[str, Check] = {
     "pid-namespace": kubelet_checks.pid_namespace,
     "kubelet": kubelet_checks.sockets,
     "kubernetes": kubelet_checks.version,
-    "rival-plugin": kubelet_checks.rivals,
+    "rival-plugin": kubelet_checks.conflicting_plugin,
     "memory-manager": kubelet_checks.memory_manager,
     "numa": gpu_checks.locality,
     "qrm": kubelet_checks.qrm,
@@ -39,20 +39,20 @@ _CHECKS: dict[str, Check] = {
 }
 _FOR_EXPORTER = ("driver", "cgroup-mount", "pid-namespace", "kubelet", "logs")
 _FOR_DEVICES = ("toolkit", "cdi", "kubelet", "kubernetes", "rival-plugin")
-_PATIENCE = 10
+_TIMEOUT = 10
 _STYLES = {Result.OK: "green", Result.SKIPPED: "dim", Result.WARNING: "yellow", Result.FAULT: "bold red"}
 
 
 def run_doctor(settings: NodeSettings, *, exporter_only: bool, as_json: bool) -> None:
-    census, machine, wrong = _look_at_gpus(settings)
+    inventory, machine, settings_error = _inspect_gpus(settings)
     delivery = Delivery(settings, time.monotonic)
     if not exporter_only:
         try:
             delivery.refresh(machine)
         except OSError as error:
-            wrong = wrong or str(error)
-    node = Node(settings, census, machine, delivery, exporter_only)
-    rows = [("settings", from_text(Result.FAULT, wrong))] if wrong else []
+            settings_error = settings_error or str(error)
+    node = Node(settings, inventory, machine, delivery, exporter_only)
+    rows = [("settings", from_text(Result.FAULT, settings_error))] if settings_error else []
     for name in _FOR_EXPORTER if exporter_only else _for_node(settings):
         rows += [(name, finding) for finding in _run(_CHECKS[name], node)]
     faults = sum(finding.result is Result.FAULT for _, finding in rows)
@@ -68,30 +68,30 @@ def run_doctor(settings: NodeSettings, *, exporter_only: bool, as_json: bool) ->
 
 
 def _for_node(settings: NodeSettings) -> list[str]:
-    needless = [
+    not_applicable = [
         *(() if settings.serves_devices else _FOR_DEVICES),
         *(() if "qrm" in settings.apis else ["qrm"]),
     ]
-    return [name for name in _CHECKS if name not in needless]
+    return [name for name in _CHECKS if name not in not_applicable]
 
 
-def _look_at_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str]:
+def _inspect_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str]:
     """Last comes what would stop `nearfit node` from starting with these settings."""
     source = None
     tasks = TaskRunner()
     try:
         source = service.sample_gpus(settings, tasks).source
-        source.wait_until_read(_PATIENCE)
-        census = source.census
+        source.wait_until_read(_TIMEOUT)
+        inventory = source.inventory
         silent = {
-            i: "NVML hangs" for i, device in census.devices.items() if device.uuid not in source.readings
+            i: "NVML hangs" for i, device in inventory.devices.items() if device.uuid not in source.readings
         }
-        inventory = Inventory(settings, source, read_only=True)
-        machine = inventory.machine(NodeState())
+        builder = Inventory(settings, source, read_only=True)
+        machine = builder.machine(NodeState())
         gpus = tuple(replace(gpu, fault=silent.get(gpu.index, gpu.fault)) for gpu in machine.gpus)
-        return census, replace(machine, gpus=gpus), inventory.unmatched_selection()
+        return inventory, replace(machine, gpus=gpus), builder.unmatched_selection()
     except NearfitError as error:
-        return source.census if source else DeviceInventory(count=0), Machine(), str(error)
+        return source.inventory if source else DeviceInventory(count=0), Machine(), str(error)
     finally:
         tasks.stop(0)
 

@@ -8,7 +8,7 @@ from nearfit.host.cgroups import Cgroups
 from nearfit.host.container_runtime import OLDEST_WITH_CDI, Runtime
 from nearfit.model.errors import NearfitError
 
-_SILENT = "no slice can get its GPU"
+_CONSEQUENCE = "no slice can get its GPU"
 
 
 def _unknown(why: str) -> Finding:
@@ -23,15 +23,16 @@ def cdi(node: Node) -> Iterator[Finding]:
         yield _unknown(runtime)
     elif (oldest := OLDEST_WITH_CDI.get(runtime.name)) is None:
         yield warning(
-            f"{runtime} is not known to support CDI. Without it, {_SILENT}.", "Use containerd or CRI-O."
+            f"{runtime} is not known to support CDI. Without it, {_CONSEQUENCE}.", "Use containerd or CRI-O."
         )
     elif runtime.version < oldest:
         yield fault(
-            f"{runtime} ignores CDI: {_SILENT}.", f"Upgrade it to {'.'.join(map(str, oldest))} or later."
+            f"{runtime} ignores CDI: {_CONSEQUENCE}.", f"Upgrade it to {'.'.join(map(str, oldest))} or later."
         )
     elif runtime.cdi is False:
         yield fault(
-            f"CDI is off in {runtime}: {_SILENT}.", "Set enable_cdi = true in its CRI plugin, and restart it."
+            f"CDI is off in {runtime}: {_CONSEQUENCE}.",
+            "Set enable_cdi = true in its CRI plugin, and restart it.",
         )
     elif not runtime.reads_specs_in(ours):
         theirs = ", ".join(runtime.cdi_dirs or ()) or "no directory"

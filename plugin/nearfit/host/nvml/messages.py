@@ -38,9 +38,9 @@ class Topology(msgspec.Struct, tag=True):
     """Two GPUs' indexes, the lower first, and their PCIe level."""
 
 
-class Raised(msgspec.Struct, tag=True):
+class XidEvents(msgspec.Struct, tag=True):
     xids: list[tuple[Xid, int]]
     """Each with how often."""
 
 
-Message = Driver | NoDriver | Device | Unreadable | Topology | Reading | Raised
+Message = Driver | NoDriver | Device | Unreadable | Topology | Reading | XidEvents

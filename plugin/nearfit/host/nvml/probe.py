@@ -14,7 +14,7 @@ import msgspec
 
 from nearfit.host.gpus import FAILED, Caps, Device, Reading
 from nearfit.host.nvml.calls import identity
-from nearfit.host.nvml.calls.caps import Capper
+from nearfit.host.nvml.calls.caps import MemoryCapper
 from nearfit.host.nvml.calls.errors import Error, Handle, is_lost
 from nearfit.host.nvml.calls.events import Events
 from nearfit.host.nvml.calls.processes import read_processes
@@ -24,24 +24,24 @@ from nearfit.host.nvml.messages import (
     Message,
     NoDriver,
     ProbeConfig,
-    Raised,
     Topology,
     Unreadable,
+    XidEvents,
 )
 
 _SHORTEST_WINDOW = 1.0
 _LONGEST_RETRY = 5.0
 _WAIT_FOR_OTHERS = 2.0
-_WAIT_FOR_TURN = 0.01
+_LOCK_TIMEOUT = 0.01
 _TRIAL_SECONDS = 10
 _FAILURES_FOR_FAULT = 3
 
 
 class _Probe:
-    def __init__(self, orders: ProbeConfig) -> None:
+    def __init__(self, config: ProbeConfig) -> None:
         self.wanted_caps: Caps = {}
-        self._library, self._interval, self._profiling = orders.library, orders.interval, orders.profiling
-        self._output, self._turn = threading.Lock(), threading.Lock()
+        self._library, self._interval, self._profiling = config.library, config.interval, config.profiling
+        self._output, self._sampling = threading.Lock(), threading.Lock()
         self._found: queue.SimpleQueue[tuple[int, Handle | None]] = queue.SimpleQueue()
 
     def _send(self, message: Message) -> None:
@@ -60,9 +60,9 @@ class _Probe:
             os._exit(1)
         self._send(driver)
         events = Events()
-        threading.Thread(target=self._relay, args=(events,), daemon=True).start()
+        threading.Thread(target=self._forward_xids, args=(events,), daemon=True).start()
         for index in range(driver.count):
-            threading.Thread(target=self._follow, args=(index, events), daemon=True).start()
+            threading.Thread(target=self._watch_gpu, args=(index, events), daemon=True).start()
         self._map_topology(driver.count)
 
     def _map_topology(self, count: int) -> None:
@@ -79,12 +79,12 @@ class _Probe:
             self._send(Topology([(a, b, level) for a, b, level in levels if level is not None]))
             tried.update([self._found.get()])
 
-    def _follow(self, index: int, events: Events) -> None:
+    def _watch_gpu(self, index: int, events: Events) -> None:
         reported = ""
         while True:
             try:
                 handle, device = identity.identify(index)
-                deaf = events.add(handle, device.uuid)
+                xid_failure = events.add(handle, device.uuid)
             except Error as error:
                 if reported != (reason := f"NVML says: {error}"):
                     self._send(Unreadable(index, reason))
@@ -95,26 +95,26 @@ class _Probe:
                 self._send(device)
                 self._found.put((index, handle))
                 reported = ""
-                self._sample(handle, device, events, deaf)
+                self._sample(handle, device, events, xid_failure)
 
-    def _relay(self, events: Events) -> None:
+    def _forward_xids(self, events: Events) -> None:
         for burst in events.bursts():
-            self._send(Raised(list(burst.items())))
+            self._send(XidEvents(list(burst.items())))
 
-    def _sample(self, handle: Handle, device: Device, events: Events, deaf: str) -> None:
+    def _sample(self, handle: Handle, device: Device, events: Events, xid_failure: str) -> None:
         """Until the GPU enters or leaves MIG mode."""
-        telemetry, capper = Telemetry(handle, self._interval, profiling=self._profiling), Capper(handle)
+        telemetry, capper = Telemetry(handle, self._interval, profiling=self._profiling), MemoryCapper(handle)
         window, misses = max(self._interval, _SHORTEST_WINDOW), 0
         while True:
             # Taking turns costs less than fighting over the interpreter, and nobody waits long for one.
-            has_turn = self._turn.acquire(timeout=_WAIT_FOR_TURN)
+            has_lock = self._sampling.acquire(timeout=_LOCK_TIMEOUT)
             try:
                 # Stamped first, so that what comes back from a long hang does not pass for new.
                 taken = time.monotonic()
                 values, failures = telemetry.read()
-                if deaf == FAILED:
-                    deaf = events.add(handle, device.uuid)
-                if why := deaf or events.failure:
+                if xid_failure == FAILED:
+                    xid_failure = events.add(handle, device.uuid)
+                if why := xid_failure or events.failure:
                     failures["xids"] = why
                 caps = capper.apply(self.wanted_caps.get(device.uuid, {}), failures)
                 processes = read_processes(handle, device.memory, window, failures)
@@ -124,15 +124,15 @@ class _Probe:
             except Error as error:
                 misses += 1
                 # A reset may end its registration.
-                deaf = FAILED if is_lost(error) else deaf
+                xid_failure = FAILED if is_lost(error) else xid_failure
                 if is_lost(error) or misses >= _FAILURES_FOR_FAULT:
                     self._send(
                         Reading(
                             device.uuid, time.monotonic(), fault=f"NVML says: {error}", lost=is_lost(error)
                         )
                     )
-            if has_turn:
-                self._turn.release()
+            if has_lock:
+                self._sampling.release()
             # On a shared beat, so that the parent wakes once for all the GPUs.
             time.sleep(self._interval - time.monotonic() % self._interval)
             try:
@@ -142,7 +142,7 @@ class _Probe:
                 continue
 
 
-def _die(failure: threading.ExceptHookArgs) -> None:
+def _exit_on_crash(failure: threading.ExceptHookArgs) -> None:
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 
@@ -166,11 +166,11 @@ def _trial(library: str) -> None:
 
 
 def main() -> None:
-    threading.excepthook = _die
-    orders = msgspec.json.decode(sys.argv[1], type=ProbeConfig)
-    probe = _Probe(orders)
+    threading.excepthook = _exit_on_crash
+    config = msgspec.json.decode(sys.argv[1], type=ProbeConfig)
+    probe = _Probe(config)
     threading.Thread(
-        target=partial(_trial, orders.library) if orders.trial else probe.run, daemon=True
+        target=partial(_trial, config.library) if config.trial else probe.run, daemon=True
     ).start()
     # The parent holds the other end, so this ends however the parent does.
     for line in sys.stdin.buffer:

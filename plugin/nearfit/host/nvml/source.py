@@ -23,9 +23,9 @@ from nearfit.host.nvml.messages import (
     Message,
     NoDriver,
     ProbeConfig,
-    Raised,
     Topology,
     Unreadable,
+    XidEvents,
 )
 from nearfit.runtime.metrics import DurationHistogram
 from nearfit.runtime.tasks import TaskRunner
@@ -33,7 +33,7 @@ from nearfit.runtime.tasks import TaskRunner
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 60.0
-_CENSUS_PATIENCE = 3.0
+_INVENTORY_TIMEOUT = 3.0
 _decode = msgspec.json.Decoder(Message).decode
 
 
@@ -41,7 +41,7 @@ class NvmlGpus(GpuSource):
     def __init__(
         self,
         interval: float,
-        patience: float = 60.0,
+        timeout: float = 60.0,
         *,
         profiling: bool = False,
         roots: Sequence[Path] = (),
@@ -49,7 +49,7 @@ class NvmlGpus(GpuSource):
     ) -> None:
         """A probe may be replaced when a GPU has given no good reading for `patience` seconds."""
         super().__init__(interval)
-        self._patience = patience + interval
+        self._timeout = timeout + interval
         self._profiling, self._roots = profiling, roots
         self._starts = Counter(
             "nearfit_nvml_starts", "Times that the NVML process was started.", registry=registry
@@ -83,7 +83,7 @@ class NvmlGpus(GpuSource):
                 self._publish(DeviceInventory(error=f"the NVML probe did not start: {error}"))
             except Exception:
                 log.exception("the NVML probe's reader failed")
-            pause = 1.0 if time.monotonic() - began > self._patience else min(2 * pause, _LONGEST_PAUSE)
+            pause = 1.0 if time.monotonic() - began > self._timeout else min(2 * pause, _LONGEST_PAUSE)
             self._tasks.sleep(pause)
 
     def _run_probe(self) -> None:
@@ -100,7 +100,7 @@ class NvmlGpus(GpuSource):
             except subprocess.TimeoutExpired:
                 self._abandoned = child
 
-    def _is_worth_replacing(self, good: int) -> bool:
+    def _should_replace(self, good: int) -> bool:
         """A probe that still reads some GPUs stays until a trial shows that a new one would read more."""
         # A process stuck in the driver may outlive SIGKILL. One such is enough.
         if self._abandoned and self._abandoned.poll() is None:
@@ -115,23 +115,23 @@ class NvmlGpus(GpuSource):
                 pipe.close()
             return (trial.returncode or 0) - TRIAL_STATUS > good
         if not trial and now >= self._next_trial:
-            self._trial, self._next_trial = self._spawn(trial=True), now + self._patience
+            self._trial, self._next_trial = self._spawn(trial=True), now + self._timeout
         return False
 
-    def _listen(self, orders: IO[bytes], output: IO[bytes]) -> None:
+    def _listen(self, stdin: IO[bytes], output: IO[bytes]) -> None:
         """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
-        census, mapped, shown = DeviceInventory(), False, None
+        inventory, mapped, shown = DeviceInventory(), False, None
         began = counted = time.monotonic()
-        ordered: Caps | None = None
+        sent_caps: Caps | None = None
         last_good: dict[int, float] = {}
         for message in _messages(output):
             now = time.monotonic()
-            if (wanted := self.wanted_caps) is not ordered:
-                ordered = wanted
+            if (wanted := self.wanted_caps) is not sent_caps:
+                sent_caps = wanted
                 with contextlib.suppress(BrokenPipeError):
-                    orders.write(msgspec.json.encode(wanted) + b"\n")
+                    stdin.write(msgspec.json.encode(wanted) + b"\n")
             match message:
-                case Raised(xids):
+                case XidEvents(xids):
                     raised = {xid: self.xids.get(xid, 0) + count for xid, count in xids}
                     self.xids = {xid: n for xid, n in self.xids.items() if xid not in raised} | raised
                 case NoDriver(reason):
@@ -141,22 +141,22 @@ class NvmlGpus(GpuSource):
                     self._record(message)
                     if not message.fault:
                         self._sample_times.observe(message.took)
-                        last_good |= {i: now for i, d in census.devices.items() if d.uuid == message.uuid}
+                        last_good |= {i: now for i, d in inventory.devices.items() if d.uuid == message.uuid}
                 case Driver(version, count, excluded):
-                    census, counted = DeviceInventory(count, driver=version, excluded=excluded), now
+                    inventory, counted = DeviceInventory(count, driver=version, excluded=excluded), now
                 case Device() | Unreadable() | Topology():
-                    census, mapped = _updated(census, message), mapped or isinstance(message, Topology)
-            ready = (census.complete and mapped) or now - counted > _CENSUS_PATIENCE
-            if census.count is not None and ready and census is not shown:
-                self._publish(_over(self.census, shown := census))
+                    inventory, mapped = _updated(inventory, message), mapped or isinstance(message, Topology)
+            ready = (inventory.complete and mapped) or now - counted > _INVENTORY_TIMEOUT
+            if inventory.count is not None and ready and inventory is not shown:
+                self._publish(_merged(self.inventory, shown := inventory))
             good = sum(
-                now - last_good.get(index, began) <= self._patience for index in range(census.count or 0)
+                now - last_good.get(index, began) <= self._timeout for index in range(inventory.count or 0)
             )
             # NVML counts the GPUs once, so only a new process sees one that has come back.
-            stuck = now - began > self._patience and (good != census.count or self.expects_more)
-            if stuck and self._is_worth_replacing(good):
+            stuck = now - began > self._timeout and (good != inventory.count or self.expects_more)
+            if stuck and self._should_replace(good):
                 log.warning(
-                    "a GPU has been missing or unreadable for %.0f s; starting NVML afresh", self._patience
+                    "a GPU has been missing or unreadable for %.0f s; starting NVML afresh", self._timeout
                 )
                 return
             if not self._tasks.is_running:
@@ -167,9 +167,9 @@ class NvmlGpus(GpuSource):
 
     def _spawn(self, *, trial: bool) -> subprocess.Popen[bytes]:
         # Looked for each time, since the driver may be installed after we start.
-        orders = ProbeConfig(self.interval, self._profiling, str(find_library(self._roots) or ""), trial)
+        config = ProbeConfig(self.interval, self._profiling, str(find_library(self._roots) or ""), trial)
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", msgspec.json.encode(orders)],
+            [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", msgspec.json.encode(config)],
             # By default each GPU's thread would get a heap of its own, which never shrinks.
             env={"MALLOC_ARENA_MAX": "1", **os.environ},
             bufsize=0,
@@ -179,7 +179,7 @@ class NvmlGpus(GpuSource):
         )
 
 
-def _over(old: DeviceInventory, new: DeviceInventory) -> DeviceInventory:
+def _merged(old: DeviceInventory, new: DeviceInventory) -> DeviceInventory:
     """A GPU that the new probe has not reached yet is still as the old one described it."""
     if old.count != new.count:
         return new
@@ -194,16 +194,16 @@ def _over(old: DeviceInventory, new: DeviceInventory) -> DeviceInventory:
     )
 
 
-def _updated(census: DeviceInventory, message: Device | Unreadable | Topology) -> DeviceInventory:
+def _updated(inventory: DeviceInventory, message: Device | Unreadable | Topology) -> DeviceInventory:
     if isinstance(message, Topology):
-        return replace(census, pcie_levels={(a, b): level for a, b, level in message.levels})
-    devices = {index: device for index, device in census.devices.items() if index != message.index}
-    unreadable = {index: reason for index, reason in census.unreadable.items() if index != message.index}
+        return replace(inventory, pcie_levels={(a, b): level for a, b, level in message.levels})
+    devices = {index: device for index, device in inventory.devices.items() if index != message.index}
+    unreadable = {index: reason for index, reason in inventory.unreadable.items() if index != message.index}
     if isinstance(message, Device):
         devices[message.index] = message
     else:
         unreadable[message.index] = message.reason
-    return replace(census, devices=devices, unreadable=unreadable)
+    return replace(inventory, devices=devices, unreadable=unreadable)
 
 
 def _messages(output: IO[bytes]) -> Iterator[Message | None]:

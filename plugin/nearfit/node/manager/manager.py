@@ -167,7 +167,7 @@ class ResourceManager:
 
     def _warnings(self) -> Iterator[str]:
         state = self.state
-        yield from self._inventory.troubles()
+        yield from self._inventory.warnings()
         yield self._inventory.unmatched_selection()
         yield from state.overcommitments()
         yield from _warnings_of(self.enforcers)

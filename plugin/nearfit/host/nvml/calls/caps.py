@@ -12,7 +12,7 @@ from nearfit.host.nvml.calls.errors import Error, Handle, reason
 _RECHECK_SECONDS = 10
 
 
-class Capper:
+class MemoryCapper:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._tried: dict[tuple[str, int], str] = {}

@@ -27,7 +27,7 @@ class HealthChecker:
         return self._health[uuid].incident
 
     def faults(self, now: float) -> dict[GpuUuid, str]:
-        readings, driver = self._source.readings, self._source.census.driver
+        readings, driver = self._source.readings, self._source.inventory.driver
         self._holds.refresh(driver)
         for uuid, reading in readings.items():
             if reading.lost:
