@@ -14,7 +14,7 @@ import pytest
 from nearfit.config.values import Address
 from nearfit.runtime import http
 from nearfit.runtime.connections import MOST_WAITING
-from nearfit.runtime.http import MOST_ANSWERS, Page, probe, serve_port
+from nearfit.runtime.http import MOST_ANSWERS, Response, probe, serve_port
 from tests.support.waiting import eventually
 
 OPEN_FILES = MOST_WAITING + 128
@@ -96,7 +96,7 @@ def test_a_client_that_keeps_sending_a_byte_at_a_time_is_dropped(start, connect,
 
 
 def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_bounded(connect, tasks):
-    release, large = threading.Event(), Page(b"x" * (8 << 20))
+    release, large = threading.Event(), Response(b"x" * (8 << 20))
     routes = {
         "/large": lambda: large,
         "/readyz": probe(lambda: [str(release.wait(60))]),
@@ -134,12 +134,12 @@ def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_boun
     ids=["query", "head", "unknown", "method", "tls", "long"],
 )
 def test_each_request_gets_its_status(connect, tasks, request_, status, body):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}, tasks).port
+    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Response(b"x" * 5000)}, tasks).port
     found = ask(connect, port, request_)
     assert found[0] == status and re.fullmatch(body, found[1])
 
 
 def test_a_large_page_is_compressed_for_a_client_that_accepts_it(connect, tasks):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Page(b"x" * 5000)}, tasks).port
+    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Response(b"x" * 5000)}, tasks).port
     _, body = ask(connect, port, b"GET /page HTTP/1.1\r\naccept-encoding: br, gzip")
     assert gzip.decompress(body) == b"x" * 5000

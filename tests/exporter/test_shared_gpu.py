@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from nearfit.exporter.accounts import UsageCounters
+from nearfit.exporter.allocations import from_state
 from nearfit.exporter.averages import WINDOW_SECONDS
-from nearfit.exporter.bookings import from_state
 from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import Usage
+from nearfit.exporter.usage_counters import UsageCounters
 from nearfit.host.gpus import Process, Reading
 from nearfit.model.pod_names import Names
 from nearfit.model.state import NodeState
@@ -24,7 +24,7 @@ class Exporter:
     """Under a set clock. Process N is alone in a pod whose UID begins with N."""
 
     def __init__(self, proc_root):
-        self.usage, self.accounts, self.now = Usage(proc_root, 1), UsageCounters(longest_gap=5), 0
+        self.usage, self.counters, self.now = Usage(proc_root, 1), UsageCounters(longest_gap=5), 0
         self.proc_root = proc_root
         for pid in range(1, 8):
             self.move(pid, pod=pid)
@@ -38,9 +38,9 @@ class Exporter:
         processes = None if busy is None else tuple(Process(pid, 1, n, n, n) for pid, n in busy.items())
         self.usage.observe(Reading("GPU-0", self.now, {"power_watts": 100}, processes))
         use = self.usage.latest["GPU-0"]
-        rows = join(ONE.gpus[0], from_state(NodeState(ONE), NO_NAMES), use, NO_NAMES)
-        self.accounts.charge(rows, use, NO_NAMES, self.now)
-        return {int(row.who.pod_uid[0]): row for row in rows}
+        containers = join(ONE.gpus[0], from_state(NodeState(ONE), NO_NAMES), use, NO_NAMES)
+        self.counters.charge(containers, use, NO_NAMES, self.now)
+        return {int(container.ref.pod_uid[0]): container for container in containers}
 
 
 @pytest.fixture
@@ -55,22 +55,25 @@ def test_seven_busy_containers_never_read_as_idle_and_their_counters_have_every_
 
     frames = [exporter.read({pid: 20 * ticks.count(pid) for pid in pids}) for ticks in seconds]
 
-    gauges = [row.busy for rows in frames[WINDOW_SECONDS:] for row in rows.values()]
+    gauges = [container.busy for containers in frames[WINDOW_SECONDS:] for container in containers.values()]
     assert 0 < min(gauges) < max(gauges) < 0.35
-    for pid, row in frames[-1].items():
+    for pid, container in frames[-1].items():
         worked = sum(ticks.count(pid) for ticks in seconds) / 5
-        assert (row.busy_seconds, row.energy) == pytest.approx((worked, 100 * worked))
+        assert (container.busy_seconds, container.energy) == pytest.approx((worked, 100 * worked))
 
 
 def test_the_gauges_reach_zero_one_window_after_the_work_and_the_counter_stops_at_once(exporter):
     for _ in range(31):
         exporter.read({1: 90})
 
-    rows = [exporter.read({1: 0})[1] for _ in range(15)]
+    containers = [exporter.read({1: 0})[1] for _ in range(15)]
 
-    assert [row.busy for row in rows] == [percent / 100 for percent in range(84, -1, -6)]
-    assert all(row.busy == row.encoder == row.decoder == row.processes[0].busy / 100 for row in rows)
-    assert [row.busy_seconds for row in rows] == pytest.approx([27] * 15)
+    assert [container.busy for container in containers] == [percent / 100 for percent in range(84, -1, -6)]
+    assert all(
+        container.busy == container.encoder == container.decoder == container.processes[0].busy / 100
+        for container in containers
+    )
+    assert [container.busy_seconds for container in containers] == pytest.approx([27] * 15)
 
 
 def test_a_little_work_is_not_rounded_to_none(exporter):

@@ -7,8 +7,8 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from nearfit.config.node import load_settings
-from nearfit.exporter.bookings import ContainerRef
-from nearfit.exporter.snapshot import GpuSnapshot, Row
+from nearfit.exporter.allocations import ContainerRef
+from nearfit.exporter.snapshot import ContainerUsage, GpuSnapshot
 from nearfit.kube.events import Event, EventRecorder
 from nearfit.kube.node_events import NodeEvents
 from nearfit.kube.pods import NodePods
@@ -38,12 +38,14 @@ def overrun(api_server, tasks, tmp_path):
         eventually(lambda: api.is_current)
         settings = load_settings({"evict-overruns": "true", "overrun-grace": "0s"}, {})
         watchdog = Watchdog(settings, 60, api, events, registry)
-        rows = [
-            Row(ContainerRef("default", "p", UID, name), memory_limit=1, memory_used=2, overrun=False)
+        containers = [
+            ContainerUsage(
+                ContainerRef("default", "p", UID, name), memory_limit=1, memory_used=2, overrun=False
+            )
             for name in "xy"
         ]
         for _ in range(3):
-            gpu = GpuSnapshot(machine([(80, 0)]).gpus[0], rows, 0, 0, taken=time.monotonic() - age)
+            gpu = GpuSnapshot(machine([(80, 0)]).gpus[0], containers, 0, 0, taken=time.monotonic() - age)
             watchdog.observe(SimpleNamespace(gpus=[gpu]))
             watchdog.evictor.step(time.monotonic())
         # Events are posted in order, so none of the watchdog's is still to come after this one.

@@ -36,7 +36,7 @@ def _ask_for_held_gpu(state_dir: Path, name: str, held: list[GpuUuid]) -> GpuUui
             f"no node or exporter is running with --state-dir {state_dir}, "
             f"and no hold there is for {quote(name)}. {fix}"
         )
-    gpus = [found.gpu for found in top.frame.gpus]
+    gpus = [found.gpu for found in top.snapshot.gpus]
     gpu = next((gpu for gpu in gpus if name.lower() in (str(gpu.index), gpu.uuid.lower())), None)
     if gpu is None:
         have = ", ".join(str(gpu.index) for gpu in gpus) or "none"

@@ -96,7 +96,9 @@ class _Demo:
         self._say(f"All {len(after.grants)} grants are as they were.")
 
         _wait(
-            lambda: bool((found := fetch_top(self._host.state)) and all(g.samples for g in found.frame.gpus))
+            lambda: bool(
+                (found := fetch_top(self._host.state)) and all(g.samples for g in found.snapshot.gpus)
+            )
         )
 
         self._heading("4. nearfit status")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _WAIT_FOR_KUBELET = 1.0
 
 
-def watch_alone(
+def start_standalone_collector(
     settings: NodeSettings, sampling: service.Sampling, api: NodePods | None, *, read_only: bool = True
 ) -> Collector:
     source, usage, _, tasks = sampling
@@ -41,9 +41,9 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
     api = service.find_api(settings, registry) if settings.pod_labels else None
     if api:
         api.start(tasks)
-    collector = watch_alone(settings, sampling, api, read_only=False)
+    collector = start_standalone_collector(settings, sampling, api, read_only=False)
     routes = {
-        "/metrics": metrics_route(settings, collector.frame, registry),
+        "/metrics": metrics_route(settings, collector.snapshot, registry),
         "/healthz": probe(collector.not_alive),
         "/readyz": probe(
             lambda: [*collector.not_alive(), *missing_driver(source.inventory, settings.sys_root)]
@@ -54,7 +54,7 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
         settings.state_dir.mkdir(parents=True, exist_ok=True)
         serve_socket(
             settings.state_dir / EXPORTER_SOCKET,
-            {"/top": top_route(collector.frame, settings.proc_root)},
+            {"/top": top_route(collector.snapshot, settings.proc_root)},
             tasks,
         )
     except OSError as error:

@@ -39,7 +39,7 @@ from nearfit.node.manager.reconciler import Reconciler
 from nearfit.node.manager.store import Busy, StateStore
 from nearfit.node.pod_names import PodNames
 from nearfit.runtime import logs
-from nearfit.runtime.http import NODE_SOCKET, Page, Routes, probe, serve_port, serve_socket
+from nearfit.runtime.http import NODE_SOCKET, Response, Routes, probe, serve_port, serve_socket
 from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
         api.kept_annotations = {rule.pod_explicitly_annotation_key for rule in knobs.values()}
     if settings.serves_devices:
         check_directory(settings.plugins_dir)
-    routes: dict[str, Callable[[], Page]] = {}
+    routes: dict[str, Callable[[], Response]] = {}
     store, address = _open_store(settings, sampling, routes)
     logs.name_pods(PodNames(settings.log_root, api, lambda: store.state).find)
     first_reading = _wait_for_gpus(settings, source, store.state)
@@ -83,17 +83,19 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     collector = Collector(settings, source, usage, view, api)
     collector.subscribers.append(node.watchdog.observe)
 
-    def status() -> Page:
-        found = report(store.state, read_names(settings.log_root), warnings(), _in_force(collector.frame()))
-        return Page(msgspec.json.encode(found), "application/json")
+    def status() -> Response:
+        found = report(
+            store.state, read_names(settings.log_root), warnings(), _in_force(collector.snapshot())
+        )
+        return Response(msgspec.json.encode(found), "application/json")
 
     routes |= {
-        "/metrics": metrics_route(settings, collector.frame, registry),
+        "/metrics": metrics_route(settings, collector.snapshot, registry),
         "/healthz": probe(lambda: [*reconciler.not_alive(), *collector.not_alive()]),
         "/readyz": probe(not_ready),
     }
     address = address or serve_port(settings.metrics_address, routes, tasks)
-    private = {"/status": status, "/top": top_route(collector.frame, settings.proc_root)}
+    private = {"/status": status, "/top": top_route(collector.snapshot, settings.proc_root)}
     _serve_status(settings.state_dir / NODE_SOCKET, private, tasks)
     log.info(
         "nearfit %s has %d GPUs, and serves metrics on %s",
@@ -161,7 +163,7 @@ def _api(settings: NodeSettings, registry: CollectorRegistry) -> NodePods | None
 
 
 def _open_store(
-    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Callable[[], Page]]
+    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Callable[[], Response]]
 ) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:
@@ -183,11 +185,11 @@ def _open_store(
             return StateStore(settings.state_dir, sampling.registry), address
 
 
-def _in_force(frame: Snapshot) -> dict[tuple[str, str], InForce]:
+def _in_force(snapshot: Snapshot) -> dict[tuple[str, str], InForce]:
     found: dict[tuple[str, str], list[InForce]] = {}
-    for row in (row for gpu in frame.gpus for row in gpu.rows):
-        if row.limits:
-            found.setdefault((row.who.pod_uid, row.who.container), []).append(row.limits)
+    for container in (container for gpu in snapshot.gpus for container in gpu.containers):
+        if container.limits:
+            found.setdefault((container.ref.pod_uid, container.ref.container), []).append(container.limits)
     return {key: weakest(limits) for key, limits in found.items()}
 
 

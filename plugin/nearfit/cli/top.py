@@ -40,20 +40,20 @@ def fetch_top(state_dir: Path) -> Top | None:
 
 
 def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
-    from nearfit.cli.exporter import watch_alone
+    from nearfit.cli.exporter import start_standalone_collector
 
     logging.disable()
     sampling = service.sample_gpus(settings, TaskRunner())
-    collector = watch_alone(settings, sampling, None)
+    collector = start_standalone_collector(settings, sampling, None)
     absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
     if not sampling.source.inventory.devices:
         raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
-    while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.frame().gpus):
+    while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.snapshot().gpus):
         time.sleep(0.05)
     note = f"Sampling directly: {absent}."
     return lambda: top(
-        msgspec.structs.replace(frame := collector.frame(), warnings=[note, *frame.warnings]),
+        msgspec.structs.replace(snapshot := collector.snapshot(), warnings=[note, *snapshot.warnings]),
         settings.proc_root,
     )
 
@@ -65,7 +65,7 @@ def show_top(settings: NodeSettings, *, once: bool, gpu: int | None) -> None:
     )
     found = first or ask()
     assert found
-    indexes = [shown.gpu.index for shown in found.frame.gpus]
+    indexes = [shown.gpu.index for shown in found.snapshot.gpus]
     if gpu is not None and gpu not in indexes:
         raise NearfitError(f"there is no GPU {gpu}. This node has: {', '.join(map(str, indexes)) or 'none'}.")
     console = Console(highlight=False)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from nearfit.cli.status_printer import bar, blocks_for, plain
 from nearfit.exporter.routes import MOST_PROCESSES, Top, heaviest
-from nearfit.exporter.snapshot import GpuSnapshot, Row, Snapshot
+from nearfit.exporter.snapshot import ContainerUsage, GpuSnapshot, Snapshot
 from nearfit.model.limits import Limit
 from nearfit.model.units import GIB, in_gib
 
@@ -33,12 +33,12 @@ _DETAILS += [_Detail(n, bars=False) for n in (2, 1)]
 def top_lines(top: Top, console: Console, only: int | None, height: int | None = None) -> list[Text]:
     """With a `height`, it leaves out the least telling until the rest fit."""
     blocks = blocks_for(console)
-    gpus = [found for found in top.frame.gpus if only in (None, found.gpu.index)]
-    notes = [line for text in top.frame.warnings for line in plain(text, "yellow").wrap(console, _WIDTH)]
+    gpus = [found for found in top.snapshot.gpus if only in (None, found.gpu.index)]
+    notes = [line for text in top.snapshot.warnings for line in plain(text, "yellow").wrap(console, _WIDTH)]
     header = _line("GPU, container, process", "GiB used", "booked", "Busy", "booked", "Limit", "reverse")
     for detail in ([] if only is None else [_Detail(_ALL, MOST_PROCESSES)]) + _DETAILS:
         body = [line for found in gpus for line in _gpu(found, top, blocks, detail)]
-        body += _numa(top.frame, blocks)
+        body += _numa(top.snapshot, blocks)
         if height is None or 1 + len(body) + len(notes) <= height:
             break
     if height is not None:
@@ -60,22 +60,24 @@ def _percent(ratio: float | None) -> str:
     return "?" if ratio is None else f"{ratio:.0%}"
 
 
-def _line(name: str, used: str, booked: str, busy: str, share: str, note: str = "", style: str = "") -> Text:
+def _line(
+    name: str, used: str, allocated: str, busy: str, share: str, note: str = "", style: str = ""
+) -> Text:
     label = plain(name)
     if label.cell_len > _NAME:
         # The start says whose it is, and the end tells it from its siblings.
         label = Text(f"{label.plain[: _NAME - 16]}~{label.plain[-15:]}")
     label.truncate(_NAME, overflow="crop", pad=True)
-    return Text.assemble(label, f" {used:>8} {booked:>6} {busy:>5} {share:>6}  {note:<14}", style=style)
+    return Text.assemble(label, f" {used:>8} {allocated:>6} {busy:>5} {share:>6}  {note:<14}", style=style)
 
 
 def _bars(title: str, blocks: str, whole: float, *halves: tuple[float | None, str]) -> Text:
-    (booked, booked_text), (used, used_text) = halves
-    colour = "red" if used and booked and used > booked else "green"
+    (allocated, allocated_text), (used, used_text) = halves
+    colour = "red" if used and allocated and used > allocated else "green"
     return Text.assemble(
         f"  {title:<8}booked ",
-        bar(booked or 0, whole, blocks, _BAR),
-        f" {booked_text:<11} used ",
+        bar(allocated or 0, whole, blocks, _BAR),
+        f" {allocated_text:<11} used ",
         bar(used or 0, whole, blocks, _BAR, colour),
         f" {used_text}",
     )
@@ -97,34 +99,34 @@ def _title(found: GpuSnapshot) -> Text:
 
 def _gpu(found: GpuSnapshot, top: Top, blocks: str, detail: _Detail) -> Iterator[Text]:
     used, busy = found.values.get("memory_used_bytes"), found.values.get("utilization_ratio")
-    if not found.rows and not found.unresolved and not busy and (used or 0) < GIB:
+    if not found.containers and not found.unresolved and not busy and (used or 0) < GIB:
         yield _title(found) + Text("  idle" if found.values else "", "dim")
         return
     size, assigned = found.gpu.allocatable or found.gpu.memory or 0, found.memory_assigned
-    containers, processes, bars = detail
-    hidden = len(found.rows) - containers
+    most_containers, processes, bars = detail
+    hidden = len(found.containers) - most_containers
     summary = f"  {_size(used)} GiB  {_percent(busy)}" + (f"  +{hidden} more" if hidden > 0 else "")
     yield _title(found) + Text("" if bars else summary)
     if size and bars:
-        booked = f"{'?' if assigned is None else in_gib(assigned)}/{in_gib(size)}"
-        yield _bars("GiB", blocks, size, (assigned, booked), (used, _size(used)))
+        allocated = f"{'?' if assigned is None else in_gib(assigned)}/{in_gib(size)}"
+        yield _bars("GiB", blocks, size, (assigned, allocated), (used, _size(used)))
     if bars:
         share = found.compute_assigned
         yield _bars("compute", blocks, 1, (share, _percent(share)), (busy, _percent(busy)))
 
-    def weight(row: Row) -> tuple[bool, float]:
-        return row.is_over, max((row.memory_used or 0) / size if size else 0, row.busy or 0)
+    def weight(container: ContainerUsage) -> tuple[bool, float]:
+        return container.is_over, max((container.memory_used or 0) / size if size else 0, container.busy or 0)
 
-    for row in sorted(found.rows, key=weight, reverse=True)[:containers]:
-        yield _container(row)
-        shown = heaviest(row.processes)[:processes]
+    for container in sorted(found.containers, key=weight, reverse=True)[:most_containers]:
+        yield _container(container)
+        shown = heaviest(container.processes)[:processes]
         for process in shown:
             name, ratio = top.names.get(process.pid, ""), None if process.busy is None else process.busy / 100
             yield _line(
                 f"    {process.pid} {name}", _size(process.memory), "", _percent(ratio), "", style="dim"
             )
-        if shown and len(row.processes) > len(shown):
-            yield Text(f"    and {len(row.processes) - len(shown)} more processes", "dim")
+        if shown and len(container.processes) > len(shown):
+            yield Text(f"    and {len(container.processes) - len(shown)} more processes", "dim")
     if hidden > 0 and bars:
         yield Text(f"  and {hidden} more containers; see --gpu {found.gpu.index}", "dim")
     if found.unresolved and bars:
@@ -132,26 +134,35 @@ def _gpu(found: GpuSnapshot, top: Top, blocks: str, detail: _Detail) -> Iterator
         yield _line(f"  ({len(found.unresolved)} PIDs not found)", _size(memory), "", "", "", style="dim")
 
 
-def _container(row: Row) -> Text:
-    who = row.who
-    parts = [who.namespace, who.pod or who.pod_uid[:8], who.container]
+def _container(container: ContainerUsage) -> Text:
+    ref = container.ref
+    parts = [ref.namespace, ref.pod or ref.pod_uid[:8], ref.container]
     name = "/".join(filter(None, parts)) or "(outside any pod)"
-    note, style = "" if not row.limits or row.limits.memory is Limit.NONE else str(row.limits.memory), ""
-    if row.is_over:
+    note, style = (
+        "" if not container.limits or container.limits.memory is Limit.NONE else str(container.limits.memory),
+        "",
+    )
+    if container.is_over:
         note, style = f"OVER {note}", "bold red"
-    elif row.granted is False:
+    elif container.is_allocated is False:
         note, style = "NO GRANT", "yellow"
-    booked = "-" if row.memory_limit is None else in_gib(row.memory_limit)
-    booked = "whole" if row.limits and row.limits.memory is Limit.DEVICE else booked
-    share = _percent(row.compute_assigned) if row.compute_assigned else "-"
-    return _line(f"  {name}", _size(row.memory_used), booked, _percent(row.busy), share, note, style)
+    allocated = "-" if container.memory_limit is None else in_gib(container.memory_limit)
+    allocated = "whole" if container.limits and container.limits.memory is Limit.DEVICE else allocated
+    share = _percent(container.compute_assigned) if container.compute_assigned else "-"
+    return _line(
+        f"  {name}", _size(container.memory_used), allocated, _percent(container.busy), share, note, style
+    )
 
 
-def _numa(frame: Snapshot, blocks: str) -> Iterator[Text]:
-    for node in frame.numa:
+def _numa(snapshot: Snapshot, blocks: str) -> Iterator[Text]:
+    for node in snapshot.numa:
         if node.offers_memory:
             size = node.total if node.allocatable is None else node.allocatable
-            booked = f"{'-' if node.assigned is None else in_gib(node.assigned)}/{in_gib(size)}"
-            used = sum(pod.used.get(node.id, 0) for pod in frame.pods) if frame.sources["cgroups"] else None
-            line = _bars("", blocks, size, (node.assigned, booked), (used, _size(used)))
+            allocated = f"{'-' if node.assigned is None else in_gib(node.assigned)}/{in_gib(size)}"
+            used = (
+                sum(pod.used.get(node.id, 0) for pod in snapshot.pods)
+                if snapshot.sources["cgroups"]
+                else None
+            )
+            line = _bars("", blocks, size, (node.assigned, allocated), (used, _size(used)))
             yield Text.assemble((f"NUMA {node.id}".ljust(10), "bold"), line[10:])

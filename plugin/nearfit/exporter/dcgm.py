@@ -46,10 +46,10 @@ SERIES = {
 }
 
 
-def render(frame: Snapshot, hostname: str) -> list[str]:
+def render(snapshot: Snapshot, hostname: str) -> list[str]:
     gpus = [
-        (_labels(found, frame.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
-        for found in frame.gpus
+        (_labels(found, snapshot.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
+        for found in snapshot.gpus
     ]
     pieces = []
     for name, (reading, scale, help) in SERIES.items():
@@ -78,8 +78,8 @@ def _labels(found: GpuSnapshot, driver: str, hostname: str) -> str:
         "DCGM_FI_DRIVER_VERSION": driver,
     }
     # These are the whole GPU's values, so they are a pod's only while it is the one holder.
-    holders = [row for row in found.rows if row.granted]
-    if len({(row.who.namespace, row.who.pod) for row in holders}) == 1:
-        who = max(holders, key=lambda row: bool(row.processes)).who
-        pairs |= {"namespace": who.namespace, "pod": who.pod, "container": who.container}
+    owners = [container for container in found.containers if container.is_allocated]
+    if len({(container.ref.namespace, container.ref.pod) for container in owners}) == 1:
+        ref = max(owners, key=lambda container: bool(container.processes)).ref
+        pairs |= {"namespace": ref.namespace, "pod": ref.pod, "container": ref.container}
     return labels(**pairs)

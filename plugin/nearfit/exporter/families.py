@@ -34,7 +34,7 @@ CONTAINER = {
     "decoder_utilization_ratio": ("decoder", "Its use of the video decoder."),
     "compute_assigned_ratio": ("compute_assigned", "Compute booked for it."),
     "processes": ("process_count", "Its processes on the GPU."),
-    "granted": ("granted", "1 if it was granted this GPU, and 0 if it uses it without a grant."),
+    "granted": ("is_allocated", "1 if it was granted this GPU, and 0 if it uses it without a grant."),
     "memory_overrun": ("overrun", "1 once it has been over its booked memory for the whole grace."),
     "assigned_seconds_total": (
         "assigned_seconds",

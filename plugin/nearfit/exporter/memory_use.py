@@ -16,6 +16,6 @@ def _of(use: GpuUse) -> MemoryUse:
     by_pod: Counter[PodUid | None] = Counter()
     for owner, processes in use.by_owner.items() if use.reading.processes_reliable else ():
         by_pod[owner.pod] += sum(process.memory or 0 for process in processes)
-    just_ended = 0 if use.blind else sum(process.memory or 0 for process in use.unresolved)
+    just_ended = 0 if use.has_hidden_processes else sum(process.memory or 0 for process in use.unresolved)
     used, free = (int(use.reading.values.get(f"memory_{name}_bytes", 0)) for name in ("used", "free"))
     return MemoryUse(used - just_ended, by_pod, free + just_ended)

@@ -14,7 +14,7 @@ import grpc
 
 from nearfit._proto.podresources import api_pb2 as api
 from nearfit._proto.podresources import api_pb2_grpc as rpc
-from nearfit.exporter.bookings import Booking, Bookings, ContainerRef, whole
+from nearfit.exporter.allocations import ContainerRef, GpuAllocation, GpuAllocations, whole
 from nearfit.host.files import grpc_address
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.pod_names import Names, PodName
@@ -109,7 +109,7 @@ class PodResources:
         listing = self._listing
         return listing if listing and time.monotonic() - listing.taken < _TRUSTED_FOR else None
 
-    def bookings(self, machine: Machine, names: Names, live: Set[PodUid] | None) -> Bookings:
+    def allocations(self, machine: Machine, names: Names, live: Set[PodUid] | None) -> GpuAllocations:
         """`live` has the pods that have a cgroup, and is None if the cgroups cannot be read."""
         # A container has come or gone, so the assignments may have too.
         if names is not self._names:
@@ -117,27 +117,27 @@ class PodResources:
             self._changed.set()
         listing = self.version
         if not isinstance(listing, _Listing):
-            return Bookings(unknown_gpus=machine.gpu.keys())
+            return GpuAllocations(unknown_gpus=machine.gpu.keys())
         # The API gives no UIDs. The logs of an earlier pod of the same name may still be there.
         uids = {
             name: uid for uid, name in sorted(names.pods.items(), key=lambda item: item[0] in (live or ()))
         }
         gpus: dict[str, Gpu] = {key: gpu for gpu in machine.gpus for key in (gpu.uuid, f"nvidia{gpu.minor}")}
-        on_gpu: dict[GpuUuid, dict[ContainerRef, Booking]] = {}
-        opaque = set()
+        on_gpu: dict[GpuUuid, dict[ContainerRef, GpuAllocation]] = {}
+        unmapped = set()
         for (pod, container), ids in listing.held.items():
             if uids and pod not in uids:
                 continue
             # Before 1.34 the kubelet still lists a finished pod, with devices that may be another's by now.
             if uids and live is not None and uids[pod] not in live:
                 continue
-            who = ContainerRef(*pod, uids.get(pod, ""), container)
+            ref = ContainerRef(*pod, uids.get(pod, ""), container)
             for (device, replica), count in Counter(map(_device, ids)).items():
                 if gpu := gpus.get(device):
                     share = count / listing.replicas[device]
-                    on_gpu.setdefault(gpu.uuid, {})[who] = (
-                        Booking(None, share, share) if replica else whole(gpu)
+                    on_gpu.setdefault(gpu.uuid, {})[ref] = (
+                        GpuAllocation(None, share, share) if replica else whole(gpu)
                     )
                 else:
-                    opaque.add(who)
-        return Bookings(on_gpu, frozenset() if uids else machine.gpu.keys(), opaque)
+                    unmapped.add(ref)
+        return GpuAllocations(on_gpu, frozenset() if uids else machine.gpu.keys(), unmapped)

@@ -14,7 +14,7 @@ from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
 from nearfit.host.procfs import process_name
 from nearfit.runtime.exposition import CONTENT_TYPE
-from nearfit.runtime.http import Page
+from nearfit.runtime.http import Response
 from nearfit.runtime.metrics import render
 
 MOST_PROCESSES = 20
@@ -24,7 +24,7 @@ _MOST_NAMES = 500
 class Top(msgspec.Struct):
     """For `nearfit top`. Process names go only to the socket in the state directory, never to the port."""
 
-    frame: Snapshot
+    snapshot: Snapshot = msgspec.field(name="frame")
     names: dict[int, str]
 
 
@@ -32,28 +32,28 @@ def heaviest(processes: list[Process]) -> list[Process]:
     return sorted(processes, key=lambda process: (-(process.memory or 0), process.pid))[:MOST_PROCESSES]
 
 
-def top(frame: Snapshot, proc_root: Path) -> Top:
-    listed = [heaviest(row.processes) for found in frame.gpus for row in found.rows]
+def top(snapshot: Snapshot, proc_root: Path) -> Top:
+    listed = [heaviest(container.processes) for found in snapshot.gpus for container in found.containers]
     # Each container's heaviest first, in case there are too many to name them all.
-    pids = [row[rank].pid for rank in range(MOST_PROCESSES) for row in listed if rank < len(row)]
-    return Top(frame, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
+    pids = [each[rank].pid for rank in range(MOST_PROCESSES) for each in listed if rank < len(each)]
+    return Top(snapshot, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
 
 
-def top_route(frame: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Page]:
-    return lambda: Page(msgspec.json.encode(top(frame(), proc_root)), "application/json")
+def top_route(snapshot: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Response]:
+    return lambda: Response(msgspec.json.encode(top(snapshot(), proc_root)), "application/json")
 
 
 def metrics_route(
     settings: ExporterSettings,
-    frame: Callable[[], Snapshot],
+    snapshot: Callable[[], Snapshot],
     registry: CollectorRegistry,
-) -> Callable[[], Page]:
+) -> Callable[[], Response]:
     hostname = os.environ.get("NODE_NAME") or socket.gethostname()
 
-    def answer() -> Page:
-        now = frame()
+    def answer() -> Response:
+        now = snapshot()
         pieces = [*metrics.render(now), render(registry)[0].decode()]
         pieces += dcgm.render(now, hostname) if settings.dcgm_names else []
-        return Page("".join(pieces).encode(), CONTENT_TYPE)
+        return Response("".join(pieces).encode(), CONTENT_TYPE)
 
     return answer

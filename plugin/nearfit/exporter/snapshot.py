@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from nearfit.exporter.bookings import Booking, Bookings, ContainerRef
+from nearfit.exporter.allocations import ContainerRef, GpuAllocation, GpuAllocations
 from nearfit.exporter.usage import GpuUse
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process
@@ -16,13 +16,13 @@ from nearfit.model.units import WHOLE_PERCENT, NumaId, PodUid
 _SHORT_ID = 12
 
 
-class Row(msgspec.Struct, gc=False):
+class ContainerUsage(msgspec.Struct, gc=False):
     """One container on one GPU. None stands for unknown."""
 
-    who: ContainerRef
+    ref: ContainerRef = msgspec.field(name="who")
     unnamed_id: str | None = None
     """The container's ID, while its name is unknown."""
-    granted: bool | None = None
+    is_allocated: bool | None = msgspec.field(default=None, name="granted")
     memory_limit: int | None = None
     compute_assigned: float | None = None
     share: float | None = None
@@ -62,7 +62,7 @@ class Row(msgspec.Struct, gc=False):
 
 class GpuSnapshot(msgspec.Struct):
     gpu: Gpu
-    rows: list[Row]
+    containers: list[ContainerUsage] = msgspec.field(name="rows")
     memory_assigned: int | None
     compute_assigned: float | None
     values: dict[str, float] = {}
@@ -91,7 +91,7 @@ class NumaSnapshot(msgspec.Struct):
     free: int | None = None
 
 
-class QrmRow(msgspec.Struct):
+class QrmContainer(msgspec.Struct):
     container: str
     level: str
     nodes: str
@@ -99,11 +99,11 @@ class QrmRow(msgspec.Struct):
 
 
 class PodUsage(msgspec.Struct):
-    who: ContainerRef
+    ref: ContainerRef = msgspec.field(name="who")
     assigned: dict[NumaId, int]
     used: dict[NumaId, int]
     labels: dict[str, str] | None
-    qrm: list[QrmRow] = []
+    qrm: list[QrmContainer] = []
 
 
 class Snapshot(msgspec.Struct):
@@ -143,33 +143,35 @@ def identify(owner: Owner, names: Names) -> tuple[ContainerRef, str | None]:
     )
 
 
-def join(gpu: Gpu, bookings: Bookings, use: GpuUse | None, names: Names) -> list[Row]:
+def join(gpu: Gpu, allocations: GpuAllocations, use: GpuUse | None, names: Names) -> list[ContainerUsage]:
     """Rows are keyed by their labels, so no two series can be alike."""
-    booked: Mapping[ContainerRef, Booking] = bookings.on_gpu.get(gpu.uuid, {})
-    rows = {who: Row(who, None, True, b.memory, b.compute, b.share) for who, b in booked.items()}
+    allocated: Mapping[ContainerRef, GpuAllocation] = allocations.on_gpu.get(gpu.uuid, {})
+    containers = {
+        ref: ContainerUsage(ref, None, True, b.memory, b.compute, b.share) for ref, b in allocated.items()
+    }
     if use is None or use.reading.processes is None:
-        return list(rows.values())
+        return list(containers.values())
     processes: dict[ContainerRef, list[Process]] = {}
     for owner, owned in use.by_owner.items():
-        who, unnamed_id = identify(owner, names)
-        processes[who] = [*processes[who], *owned] if who in processes else owned
-        if who not in rows:
-            rows[who] = Row(who, unnamed_id)
+        ref, unnamed_id = identify(owner, names)
+        processes[ref] = [*processes[ref], *owned] if ref in processes else owned
+        if ref not in containers:
+            containers[ref] = ContainerUsage(ref, unnamed_id)
     # A container that has no name yet may be any of its pod's, or of a pod whose UID is unknown.
-    nameless = {row.who.pod_uid for row in rows.values() if row.unnamed_id}
-    entitled = _pods((*booked, *bookings.opaque)) if nameless else set()
-    for who, row in rows.items():
-        mistakable = who.pod_uid in nameless or (nameless and not who.pod_uid)
-        if who in processes or (use.reading.processes_reliable and not mistakable):
-            row.measure(processes.get(who, []), use.averaged)
-        if gpu.memory and (row.memory_used or 0) > gpu.memory:
-            row.memory_used = None
-        if not row.granted:
-            maybe = gpu.uuid in bookings.unknown_gpus or who in bookings.opaque
-            maybe |= row.unnamed_id is not None and who.pod_uid in entitled
-            row.granted = None if maybe and who.pod_uid else False
-    return list(rows.values())
+    nameless = {container.ref.pod_uid for container in containers.values() if container.unnamed_id}
+    allocated_pods = _pods((*allocated, *allocations.unmapped)) if nameless else set()
+    for ref, container in containers.items():
+        mistakable = ref.pod_uid in nameless or (nameless and not ref.pod_uid)
+        if ref in processes or (use.reading.processes_reliable and not mistakable):
+            container.measure(processes.get(ref, []), use.averaged)
+        if gpu.memory and (container.memory_used or 0) > gpu.memory:
+            container.memory_used = None
+        if not container.is_allocated:
+            maybe = gpu.uuid in allocations.unknown_gpus or ref in allocations.unmapped
+            maybe |= container.unnamed_id is not None and ref.pod_uid in allocated_pods
+            container.is_allocated = None if maybe and ref.pod_uid else False
+    return list(containers.values())
 
 
 def _pods(containers: Iterable[ContainerRef]) -> set[PodUid]:
-    return {PodUid(who.pod_uid) for who in containers}
+    return {PodUid(ref.pod_uid) for ref in containers}

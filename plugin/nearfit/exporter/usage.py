@@ -23,7 +23,7 @@ class GpuUse:
     unresolved: list[Process]
     """They have just ended, their PID has passed to another, or we lack the host's PID namespace."""
     samples: int
-    blind: bool = False
+    has_hidden_processes: bool = False
     """A process has stayed unresolved, so a container that seems to have none may only be out of sight."""
     averaged: Mapping[int, Process] = field(default_factory=dict)
     """Those of `by_owner` by PID, with their mean utilization in place of this reading's."""
@@ -97,9 +97,13 @@ class Usage:
             self._resolvers[uuid], self._averages[uuid] = _Resolver(self._proc_root), Averages()
         by_owner, unresolved = self._resolvers[uuid].resolve(reading)
         last = self.latest.get(uuid)
-        blind = bool(last and {p.pid for p in last.unresolved}.intersection(p.pid for p in unresolved))
+        has_hidden_processes = bool(
+            last and {p.pid for p in last.unresolved}.intersection(p.pid for p in unresolved)
+        )
         averaged = {} if reading.processes is None else self._averages[uuid].add(by_owner, reading.taken)
-        use = GpuUse(reading, by_owner, unresolved, last.samples + 1 if last else 1, blind, averaged)
+        use = GpuUse(
+            reading, by_owner, unresolved, last.samples + 1 if last else 1, has_hidden_processes, averaged
+        )
         self.latest = {**self.latest, uuid: use}
 
     def is_current(self, use: GpuUse) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nearfit.exporter.bookings import Bookings, ContainerRef, from_state
+from nearfit.exporter.allocations import ContainerRef, GpuAllocations, from_state
 from nearfit.host.inventory import Inventory
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, ShareSample
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Memo:
+class _Cached:
     """Bookings change far less often than they are asked for."""
 
     inputs: tuple[object, ...] = ()
-    bookings: Bookings = field(default_factory=Bookings)
+    allocations: GpuAllocations = field(default_factory=GpuAllocations)
 
-    def get(self, inputs: tuple[object, ...], make: Callable[[], Bookings]) -> Bookings:
+    def get(self, inputs: tuple[object, ...], make: Callable[[], GpuAllocations]) -> GpuAllocations:
         if inputs != self.inputs:
-            self.inputs, self.bookings = inputs, make()
-        return self.bookings
+            self.inputs, self.allocations = inputs, make()
+        return self.allocations
 
 
 @dataclass
@@ -38,10 +38,10 @@ class NodeStateView:
     overruns: Callable[[], Set[tuple[GpuUuid, ContainerRef]]]
     warnings: Callable[[], Iterable[str]]
     has_node_state: bool = True
-    _memo: _Memo = field(default_factory=_Memo)
+    _cached: _Cached = field(default_factory=_Cached)
 
-    def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings:
-        return self._memo.get((state, names), lambda: from_state(state, names))
+    def allocations(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> GpuAllocations:
+        return self._cached.get((state, names), lambda: from_state(state, names))
 
     def sources(self) -> Mapping[str, bool]:
         return {}
@@ -55,7 +55,7 @@ class OtherPluginsView:
     def __init__(self, inventory: Inventory, kubelet: "PodResources") -> None:
         self._inventory, self._kubelet = inventory, kubelet
         self._state = NodeState(inventory.machine(NodeState()))
-        self._memo = _Memo()
+        self._cached = _Cached()
         self._error = ""
 
     def state(self) -> NodeState:
@@ -65,9 +65,9 @@ class OtherPluginsView:
             self._error = str(error)
         return self._state
 
-    def bookings(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> Bookings:
+    def allocations(self, state: NodeState, names: Names, live: Set[PodUid] | None) -> GpuAllocations:
         inputs = (state.machine, names, None if live is None else set(live), self._kubelet.version)
-        return self._memo.get(inputs, lambda: self._kubelet.bookings(state.machine, names, live))
+        return self._cached.get(inputs, lambda: self._kubelet.allocations(state.machine, names, live))
 
     def in_force(self, sample: ShareSample) -> InForce:
         return InForce()

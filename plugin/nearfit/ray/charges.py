@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nearfit.ray.objects import CLUSTER, Link, Name, RayObject
+from nearfit.ray.objects import CLUSTER, Name, OwnerRef, RayObject
 from nearfit.ray.records import Record
 
 _USING = ("Initializing", "Waiting", "Running")
@@ -46,11 +46,11 @@ class Charges:
                 elif found.status.deployment in _USING:
                     self._borrowers.setdefault(Name(name.namespace, CLUSTER, cluster), []).append(record)
 
-    def _find(self, link: Link | None) -> Record | None:
-        record = self._records.get(link.name) if link else None
-        return record if link and record and link.uid in ("", record.object.uid) else None
+    def _find(self, owner_ref: OwnerRef | None) -> Record | None:
+        record = self._records.get(owner_ref.name) if owner_ref else None
+        return record if owner_ref and record and owner_ref.uid in ("", record.object.uid) else None
 
-    def of(self, parent: Link | None, former: Link | None) -> tuple[list[Charge], Link | None]:
+    def of(self, parent: OwnerRef | None, former: OwnerRef | None) -> tuple[list[Charge], OwnerRef | None]:
         """With the owner, to be given as `former` next time: a pod outlasts its cluster while it ends."""
         direct = self._find(parent)
         if direct is None or direct.object.name.kind != CLUSTER:
@@ -66,7 +66,7 @@ class Charges:
             users.append((owner, 0))
         starts = tuple(sorted(since for _, since in users))
         charges += [Charge(user, since, starts) for user, since in users]
-        return charges, Link(owner.object.name, owner.object.uid) if owner else None
+        return charges, OwnerRef(owner.object.name, owner.object.uid) if owner else None
 
 
 def _start(job: RayObject) -> float:

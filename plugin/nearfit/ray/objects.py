@@ -17,7 +17,7 @@ class Name(NamedTuple):
     name: str
 
 
-class Link(NamedTuple):
+class OwnerRef(NamedTuple):
     name: Name
     uid: str = ""
     """Empty if any object of that name will do."""
@@ -44,7 +44,7 @@ class RayObject(NamedTuple):
     uid: str
     created: float | None
     origin_kind: str | None
-    origin: Link | None
+    origin: OwnerRef | None
     """The job or service that made it."""
     borrows: str | None
     """For a job with a clusterSelector, the cluster that this names, if any."""
@@ -74,16 +74,16 @@ class Metadata(msgspec.Struct, rename="camel"):
     owner_references: list[_Owner] = []
     creation_timestamp: str | None = None
 
-    def link(self, kind: str | None, name: str | None) -> Link | None:
+    def owner_ref(self, kind: str | None, name: str | None) -> OwnerRef | None:
         if not kind or not name:
             return None
         uid = next((o.uid for o in self.owner_references if (o.kind, o.name) == (kind, name)), "")
-        return Link(Name(self.namespace, kind, name), uid)
+        return OwnerRef(Name(self.namespace, kind, name), uid)
 
     @property
-    def origin(self) -> Link | None:
+    def origin(self) -> OwnerRef | None:
         kind = self.labels.get(ORIGIN_KIND)
-        return self.link(kind if kind in (JOB, SERVICE) else None, self.labels.get(ORIGIN_NAME))
+        return self.owner_ref(kind if kind in (JOB, SERVICE) else None, self.labels.get(ORIGIN_NAME))
 
 
 class _Spec(msgspec.Struct, rename="camel"):

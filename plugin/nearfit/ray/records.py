@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from nearfit.ray.holdings import Holding
 from nearfit.ray.objects import RayObject
+from nearfit.ray.resources import Resources
 
 MOST_ATTEMPTS = 100
 # KubeRay's own. Any other would be a label with no bound.
@@ -28,7 +28,7 @@ class Record:
     provisioned_in: float | None = None
     attempts: dict[tuple[str, int], float] = field(default_factory=dict)
     """Their durations, by how each ended and how many had failed before."""
-    holding: Holding = field(default_factory=Holding)
+    resources: Resources = field(default_factory=Resources)
     pods_waiting: int = 0
     gpu_seconds: float = 0
     wait_seconds: float = 0
@@ -43,8 +43,8 @@ class Record:
         if status.deployment in ("Complete", "Failed", "Retrying") and status.failures is not None:
             # The count already includes a failure that has just happened.
             key = status.deployment, max(0, status.failures - (status.deployment != "Complete"))
-            seen = self.attempts.get(key, _between(status.started, now))
-            if (took := _first(_between(status.started, status.ended), seen)) is not None:
+            earlier = self.attempts.get(key, _between(status.started, now))
+            if (took := _first(_between(status.started, status.ended), earlier)) is not None:
                 self.attempts[key] = took
             if len(self.attempts) > MOST_ATTEMPTS:
                 del self.attempts[next(iter(self.attempts))]

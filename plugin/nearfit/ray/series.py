@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nearfit.kube.informer import Informer
-from nearfit.ray.ledger import UsageTracker
 from nearfit.ray.objects import CLUSTER, JOB, KINDS, SERVICE
 from nearfit.ray.records import Record
+from nearfit.ray.tracker import UsageTracker
 from nearfit.runtime.exposition import Sample, column, family, labels
 
 HELP = {
@@ -96,9 +96,9 @@ def of_objects(tracker: UsageTracker) -> Iterator[str]:
         ((f"{key},{labels(status=r[0], reason=r[1])}", 1) for key, r in results if r),
     )
     columns: dict[str, list[float | None]] = {
-        "gpu_assigned": [record.holding.gpus for record in records],
-        "gpu_memory_assigned_bytes": [record.holding.gpu_memory for record in records],
-        "numa_memory_assigned_bytes": [record.holding.numa_memory for record in records],
+        "gpu_assigned": [record.resources.gpus for record in records],
+        "gpu_memory_assigned_bytes": [record.resources.gpu_memory for record in records],
+        "numa_memory_assigned_bytes": [record.resources.numa_memory for record in records],
         "pods_waiting": [record.pods_waiting for record in records],
         "gpu_assigned_seconds_total": [
             record.gpu_seconds if record.is_counted else None for record in records
@@ -108,9 +108,9 @@ def of_objects(tracker: UsageTracker) -> Iterator[str]:
     for name, values in columns.items():
         yield from column(f"nearfit_ray_{name}", HELP[f"nearfit_ray_{name}"], listed, values)
     shares = (
-        (f"{with_uid[charge.record.object.name]},{labels(pod=seen.pod.name, pod_uid=uid)}", charge.share)
-        for uid, seen in tracker.pods.items()
-        for charge in seen.charges
+        (f"{with_uid[charge.record.object.name]},{labels(pod=tracked.pod.name, pod_uid=uid)}", charge.share)
+        for uid, tracked in tracker.pods.items()
+        for charge in tracked.charges
         if charge.share and tracker.records.get(charge.record.object.name) is charge.record
     )
     yield from _family("nearfit_ray_pod_share_ratio", shares)
@@ -134,8 +134,8 @@ def of_namespaces(tracker: UsageTracker) -> Iterator[str]:
     yield from _family(name("jobs"), results)
 
 
-def of_watches(informers: Mapping[str, Informer[Any, Any]]) -> Iterator[str]:
-    listed = {kind: informer for kind, informer in informers.items() if informer.has_synced}
+def of_informers(by_kind: Mapping[str, Informer[Any, Any]]) -> Iterator[str]:
+    listed = {kind: informer for kind, informer in by_kind.items() if informer.has_synced}
     yield from _family(
         "nearfit_ray_state_age_seconds", ((labels(kind=kind), f.age) for kind, f in listed.items())
     )

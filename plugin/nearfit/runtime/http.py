@@ -35,20 +35,20 @@ _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r?\n")
 _ACCEPTS_GZIP = re.compile(rb"^accept-encoding:.*gzip", re.IGNORECASE | re.MULTILINE)
 
 
-class Page(NamedTuple):
+class Response(NamedTuple):
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     status: int = HTTPStatus.OK
 
 
-Routes = Mapping[str, Callable[[], Page]]
+Routes = Mapping[str, Callable[[], Response]]
 
 
-def probe(faults: Callable[[], Sequence[str]]) -> Callable[[], Page]:
-    def answer() -> Page:
+def probe(faults: Callable[[], Sequence[str]]) -> Callable[[], Response]:
+    def answer() -> Response:
         found = faults()
         status = HTTPStatus.SERVICE_UNAVAILABLE if found else HTTPStatus.OK
-        return Page(("\n".join(found or ["ok"]) + "\n").encode(), status=status)
+        return Response(("\n".join(found or ["ok"]) + "\n").encode(), status=status)
 
     return answer
 
@@ -94,7 +94,7 @@ class _Server:
             deadlines.clear(connection)
             connection.close()
 
-    def _route(self, head: bytes) -> tuple[str, Callable[[], Page]]:
+    def _route(self, head: bytes) -> tuple[str, Callable[[], Response]]:
         """The route is empty for a request that is refused."""
         request = _REQUEST_LINE.match(head)
         if len(head) > _LONGEST_HEAD:
@@ -108,10 +108,10 @@ class _Server:
             return route, answer
         else:
             status, text = HTTPStatus.NOT_FOUND, f"Try {', '.join(self._routes)}"
-        return "", lambda: Page(f"{text}\n".encode(), status=status)
+        return "", lambda: Response(f"{text}\n".encode(), status=status)
 
 
-def _reply(request: bytes, answer: Callable[[], Page]) -> bytes:
+def _reply(request: bytes, answer: Callable[[], Response]) -> bytes:
     body, content_type, status = answer()
     lines = [f"HTTP/1.0 {status:d} {HTTPStatus(status).phrase}", f"Content-Type: {content_type}"]
     if len(body) > _WORTH_COMPRESSING and _ACCEPTS_GZIP.search(request):

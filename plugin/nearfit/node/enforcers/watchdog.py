@@ -8,8 +8,8 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter
 
 from nearfit.config.limits import LimitSettings
-from nearfit.exporter.bookings import ContainerRef
-from nearfit.exporter.snapshot import Row, Snapshot
+from nearfit.exporter.allocations import ContainerRef
+from nearfit.exporter.snapshot import ContainerUsage, Snapshot
 from nearfit.kube.client import Forbidden
 from nearfit.kube.events import Event
 from nearfit.kube.evictor import PodEvictor
@@ -59,11 +59,11 @@ class Watchdog(Enforcer):
     def observe(self, snapshot: Snapshot) -> None:
         """Takes each snapshot of the exporter's, so that it acts on the figures that the metrics show."""
         over = {
-            (found.gpu.uuid, row.who): _Overrun(_describe(row, found.gpu.index), found.taken or 0)
+            (found.gpu.uuid, container.ref): _Overrun(_describe(container, found.gpu.index), found.taken or 0)
             for found in snapshot.gpus
             if time.monotonic() - (found.taken or 0) <= self._fresh_for
-            for row in found.rows
-            if row.overrun is not None and row.is_over
+            for container in found.containers
+            if container.overrun is not None and container.is_over
         }
         self.overruns = self._detector.overruns({key: found.seen_at for key, found in over.items()})
         before = self._by_pod
@@ -109,9 +109,9 @@ class Watchdog(Enforcer):
         return bool(self.evictor and self._api and self._api.evictable(uid))
 
 
-def _describe(row: Row, gpu_index: int) -> str:
+def _describe(container: ContainerUsage, gpu_index: int) -> str:
     return (
-        f"Container {quote(row.who.container)} uses {(row.memory_used or 0) // MIB} MiB of GPU {gpu_index}, "
-        f"and is allocated {(row.memory_limit or 0) // MIB}. Raise its nearfit.io/gpu-memory-gib, "
-        "or have it keep to NEARFIT_GPU_MEMORY_BYTES."
+        f"Container {quote(container.ref.container)} uses {(container.memory_used or 0) // MIB} MiB "
+        f"of GPU {gpu_index}, and is allocated {(container.memory_limit or 0) // MIB}. "
+        "Raise its nearfit.io/gpu-memory-gib, or have it keep to NEARFIT_GPU_MEMORY_BYTES."
     )

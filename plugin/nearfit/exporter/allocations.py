@@ -24,41 +24,41 @@ class ContainerRef(NamedTuple):
         return cls(*names.pods.get(pod, PodName()), pod, container)
 
 
-class Booking(NamedTuple):
+class GpuAllocation(NamedTuple):
     memory: int | None
     """None where it is not booked by size, as under time-slicing."""
     compute: float
     share: float
     """How much of the GPU it is charged for."""
     whole: bool = False
-    holding: ContainerGpu | None = None
+    gpu_slice: ContainerGpu | None = None
     """For a slice that this node granted."""
 
 
 @dataclass(frozen=True, slots=True)
-class Bookings:
-    on_gpu: Mapping[GpuUuid, Mapping[ContainerRef, Booking]] = field(default_factory=dict)
+class GpuAllocations:
+    on_gpu: Mapping[GpuUuid, Mapping[ContainerRef, GpuAllocation]] = field(default_factory=dict)
     unknown_gpus: Set[GpuUuid] = frozenset()
     """Others may have a right to these that we cannot see."""
-    opaque: Set[ContainerRef] = frozenset()
+    unmapped: Set[ContainerRef] = frozenset()
     """They hold something of a GPU plugin whose IDs do not say which GPU."""
 
 
-def whole(gpu: Gpu) -> Booking:
-    return Booking(gpu.memory, 1, 1, whole=True)
+def whole(gpu: Gpu) -> GpuAllocation:
+    return GpuAllocation(gpu.memory, 1, 1, whole=True)
 
 
 def charged_once(
-    bookings: dict[ContainerRef, Booking], pod_shares: Mapping[str, float]
-) -> dict[ContainerRef, Booking]:
+    allocations: dict[ContainerRef, GpuAllocation], pod_shares: Mapping[str, float]
+) -> dict[ContainerRef, GpuAllocation]:
     """Init containers reuse their pod's room, so its containers' shares are scaled to add up to the pod's."""
     sums: dict[str, float] = {}
-    for who, booking in bookings.items():
-        sums[who.pod_uid] = sums.get(who.pod_uid, 0) + booking.share
+    for ref, allocation in allocations.items():
+        sums[ref.pod_uid] = sums.get(ref.pod_uid, 0) + allocation.share
     return {
-        who: booking._replace(share=booking.share * pod_shares.get(who.pod_uid, 1) / sums[who.pod_uid])
-        for who, booking in bookings.items()
-        if sums[who.pod_uid]
+        ref: allocation._replace(share=allocation.share * pod_shares.get(ref.pod_uid, 1) / sums[ref.pod_uid])
+        for ref, allocation in allocations.items()
+        if sums[ref.pod_uid]
     }
 
 
@@ -66,20 +66,20 @@ def _share(gpu: Gpu, memory: int, percent: int) -> float:
     return min(1, max(memory / max(1, gpu.allocatable), percent / WHOLE_PERCENT))
 
 
-def from_state(state: NodeState, names: Names) -> Bookings:
-    found: dict[GpuUuid, dict[ContainerRef, Booking]] = {uuid: {} for uuid in state.machine.gpu}
+def from_state(state: NodeState, names: Names) -> GpuAllocations:
+    found: dict[GpuUuid, dict[ContainerRef, GpuAllocation]] = {uuid: {} for uuid in state.machine.gpu}
     shares: dict[GpuUuid, dict[str, float]] = {uuid: {} for uuid in found}
     for held in state.container_gpus():
         if not (gpu := state.machine.gpu.get(held.gpu)):
             continue
-        booking = whole(gpu)
+        allocation = whole(gpu)
         if not held.whole:
             load = state.of(held.source)[held.pod].loads[held.gpu]
             shares[held.gpu][held.pod] = _share(gpu, load.memory, load.percent)
             share = _share(gpu, held.memory, held.percent)
-            booking = Booking(held.memory, held.percent / WHOLE_PERCENT, share, holding=held)
-        found[held.gpu][ContainerRef.of(held.pod, held.container, names)] = booking
-    return Bookings(
-        {uuid: charged_once(bookings, shares[uuid]) for uuid, bookings in found.items()},
+            allocation = GpuAllocation(held.memory, held.percent / WHOLE_PERCENT, share, gpu_slice=held)
+        found[held.gpu][ContainerRef.of(held.pod, held.container, names)] = allocation
+    return GpuAllocations(
+        {uuid: charged_once(allocations, shares[uuid]) for uuid, allocations in found.items()},
         {gpu.uuid for gpu in state.machine.gpus if gpu.cordoned},
     )

@@ -8,10 +8,10 @@ import pytest
 from pytest import approx
 
 from nearfit.ray import series
-from nearfit.ray.holdings import read_node, read_pod
-from nearfit.ray.ledger import MOST_IDLE_NAMESPACES, UsageTracker
 from nearfit.ray.objects import Name, read_object
 from nearfit.ray.records import RESULTS
+from nearfit.ray.resources import read_node, read_pod
+from nearfit.ray.tracker import MOST_IDLE_NAMESPACES, UsageTracker
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, samples
 from tests.support.ray import condition, pod_labels, stamp, stored
 from tests.support.scheduler import node_object, stored_pod
@@ -35,9 +35,9 @@ class Scene:
     def node(self, found):
         self.tracker.nodes["n"] = read_node(json.dumps(found))
 
-    def put(self, kind, name, status=None, is_news=True, **fields):
+    def put(self, kind, name, status=None, after_sync=True, **fields):
         found = read_object(kind, json.dumps(stored(kind, name, status, **fields)))
-        self.tracker.set_object(found, self.now, is_news=is_news)
+        self.tracker.set_object(found, self.now, after_sync=after_sync)
 
     def delete(self, kind, name, namespace="default"):
         del self.tracker.records[Name(namespace, kind, name)]
@@ -115,8 +115,8 @@ def test_waits_overlap_and_include_the_time_on_the_node(scene):
 
 def test_after_a_restart_an_objects_counters_are_rebuilt_and_the_totals_start_at_0():
     scene = Scene(now=2000)
-    scene.put("RayCluster", "c", is_news=False)
-    scene.put("RayJob", "over", running(state="Complete", endTime=stamp(1382)), is_news=False)
+    scene.put("RayCluster", "c", after_sync=False)
+    scene.put("RayJob", "over", running(state="Complete", endTime=stamp(1382)), after_sync=False)
     scene.pod("a", "c", {WHOLE: 2}, created=1000, bound=100)
     scene.wait(10)
     assert (scene(SECONDS), scene(WAIT), scene(DURATION)) == ({"c": 1820}, {"c": 100}, {"over": 382})
@@ -128,7 +128,7 @@ def test_after_a_restart_an_objects_counters_are_rebuilt_and_the_totals_start_at
 def test_a_restart_finds_again_a_wait_on_the_node_and_when_each_borrower_came():
     scene, borrowing = Scene(now=2000), {"spec": {"clusterSelector": {"ray.io/cluster": "c"}}}
     scene.node(node_object("n", filled(machine([(40, 0)]), request(ask(20)))))
-    scene.put("RayJob", "owner", running(state="Complete"), is_news=False)
+    scene.put("RayJob", "owner", running(state="Complete"), after_sync=False)
     scene.put("RayCluster", "c", made_by=("RayJob", "owner"))
     scene.put("RayJob", "first", running(1500), **borrowing)
     scene.put("RayJob", "second", running(1900), **borrowing)
@@ -269,7 +269,7 @@ def test_an_odd_status_or_spec_costs_only_its_own_series(kind, scene):
     statuses = [*ODD, *(good | {field: odd} for field in FIELDS for odd in ODD)]
     for number, status in enumerate(statuses):
         scene.put(
-            kind, f"odd-{number}", status, is_news=False, spec={"clusterSelector": ODD[number % len(ODD)]}
+            kind, f"odd-{number}", status, after_sync=False, spec={"clusterSelector": ODD[number % len(ODD)]}
         )
     assert len(scene("ray_info")) == len(statuses) + 1
     assert scene(DURATION)["good"] == 5 and min(scene(DURATION).values()) >= 0

@@ -9,7 +9,7 @@ from nearfit.model import names
 from nearfit.model.allocation import SLICES
 from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT, PodUid
-from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Link, Metadata, seconds
+from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Metadata, OwnerRef, seconds
 from nearfit.scheduler import api_objects
 from nearfit.scheduler.framework.pods import Pod
 
@@ -20,7 +20,7 @@ class RayPod(NamedTuple):
     uid: PodUid
     namespace: str
     name: str
-    parent: Link | None
+    parent: OwnerRef | None
     """Its cluster; or for a submitter, its job."""
     node: str
     created: float
@@ -34,7 +34,7 @@ class RayPod(NamedTuple):
     numa_gib: int
 
     @property
-    def asks_for_gpus(self) -> bool:
+    def requests_gpus(self) -> bool:
         return bool(self.gpu_gib or self.whole)
 
 
@@ -47,21 +47,21 @@ class GpuNode(NamedTuple):
     """Each granted pod's GPUs. None if it publishes no books."""
 
 
-class Holding(NamedTuple):
+class Resources(NamedTuple):
     gpus: float = 0
     gpu_memory: float = 0
     numa_memory: float = 0
 
 
-def holding(pod: RayPod, node: GpuNode | None) -> Holding | None:
+def held_by(pod: RayPod, node: GpuNode | None) -> Resources | None:
     """None while it waits, whether for a node or on one."""
     shares = node.shares if node else None
-    is_ungranted = shares is not None and (pod.gpu_gib or pod.numa_gib) and pod.uid not in shares
-    if not pod.node or (is_ungranted and not pod.running):
+    is_unallocated = shares is not None and (pod.gpu_gib or pod.numa_gib) and pod.uid not in shares
+    if not pod.node or (is_unallocated and not pod.running):
         return None
     asked = max(pod.percent / WHOLE_PERCENT, pod.gpu_gib / node.gpu_gib if node and node.gpu_gib else 0)
     whole_gib = pod.whole * node.whole_gib if node else 0
-    return Holding(
+    return Resources(
         (shares or {}).get(pod.uid, asked) + pod.whole, (pod.gpu_gib + whole_gib) * GIB, pod.numa_gib * GIB
     )
 
@@ -100,7 +100,7 @@ def read_pod(raw: msgspec.Raw) -> RayPod:
         pod.uid,
         pod.namespace,
         pod.name,
-        metadata.link(CLUSTER, metadata.labels.get(CLUSTER_LABEL)) or metadata.origin,
+        metadata.owner_ref(CLUSTER, metadata.labels.get(CLUSTER_LABEL)) or metadata.origin,
         pod.node,
         pod.created,
         _bound(pod, found.status),

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nearfit.exporter.accounts import UsageCounters
-from nearfit.exporter.bookings import from_state
+from nearfit.exporter.allocations import from_state
 from nearfit.exporter.snapshot import join
 from nearfit.exporter.usage import GpuUse, Usage
+from nearfit.exporter.usage_counters import UsageCounters
 from nearfit.host.cgroup_names import Owner
 from nearfit.host.gpus import Process, Reading
 from nearfit.model.pod_names import Names, PodName
@@ -26,7 +26,7 @@ class Meter:
 
     def __init__(self, state):
         self.state, self.now, self.joules = state, 0, 0
-        self.accounts = UsageCounters(longest_gap=5)
+        self.counters = UsageCounters(longest_gap=5)
         pods = {f"pod-{n}": PodName("ns", f"p{n}") for n in range(4)}
         self.names = Names(pods, {f"id-{n}": (f"pod-{n}", "main") for n in range(4)})
 
@@ -37,9 +37,11 @@ class Meter:
         values = {"energy_joules_total": self.joules} if counter else {"power_watts": watts}
         values["utilization_ratio"] = min(100, sum(filter(None, busy.values()))) / 100
         use = GpuUse(Reading("GPU-0", self.now, values, ()), owners, [], 1) if answer else None
-        rows = join(ONE.gpus[0], from_state(self.state, self.names), use, self.names)
-        self.accounts.charge(rows, use, self.names, self.now)
-        return {(r.who.pod, r.who.container): (r.assigned_seconds, r.busy_seconds, r.energy) for r in rows}
+        containers = join(ONE.gpus[0], from_state(self.state, self.names), use, self.names)
+        self.counters.charge(containers, use, self.names, self.now)
+        return {
+            (r.ref.pod, r.ref.container): (r.assigned_seconds, r.busy_seconds, r.energy) for r in containers
+        }
 
     def run(self, steps, busy, **options):
         return [self.step(busy, **options) for _ in range(steps)][-1]
@@ -116,7 +118,7 @@ def test_thousands_of_short_pods_leave_nothing_behind():
             {f"pod-{n}": PodName("ns", str(n))}, {f"id-{n}": (f"pod-{n}", "main")} if n % 2 else {}
         )
         assert len(meter.step({n: 10}, seconds=0.01)) == 1
-    assert len(meter.accounts._accounts) == 1
+    assert len(meter.counters._counters) == 1
 
 
 @given(st.lists(st.dictionaries(st.integers(0, 3), st.none() | st.integers(0, 100)), min_size=1, max_size=12))

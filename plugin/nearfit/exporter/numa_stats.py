@@ -22,7 +22,7 @@ class NumaStats:
         self.live: Mapping[PodUid, PodCgroup] = {}
         self.error = ""
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         if self.error and time.monotonic() < self._due:
             return
         try:
