@@ -65,7 +65,7 @@ def test_an_overrun_is_an_event_and_an_eviction_only_if_opted_in_and_within_budg
     lab.standin.also(*lines)
 
     eventually(lambda: len(lab.events("GpuMemoryOverrun")) == 2)
-    assert "uses 6144 MiB of GPU 0, and booked 5120" in kubectl("describe", "pod/hog")
+    assert "uses 6144 MiB of GPU 0, and is allocated 5120" in kubectl("describe", "pod/hog")
 
     lab.standin.also(*lines, "fail call=nvmlDeviceGetGraphicsRunningProcesses code=999")
     kubectl("create", "pdb", "guard", "--selector=job=guarded", "--min-available=1")

@@ -148,7 +148,7 @@ def test_it_is_installed_scraped_upgraded_under_a_pod_and_removed(lab, standin_l
     assert lab.env("slice")["NEARFIT_GPU_MEMORY_BYTES"] == str(19 * GIB)
     index = [uuid(0), uuid(1)].index(lab.env("slice")["NEARFIT_GPU_UUIDS"])
     assert kubectl("exec", "slice", "--", "sh", "-c", "echo /dev/nvidia[0-9]*") == f"/dev/nvidia{index}\n"
-    eventually(lambda: "Granted 19 GiB and 25% of GPU" in kubectl("describe", "pod/slice"))
+    eventually(lambda: "Allocated 19 GiB and 25% of GPU" in kubectl("describe", "pod/slice"))
     before, grants = lab.processes(), json.loads(inside("nearfit", "status", "-o", "json"))["pins"]
     lab.standin.also(f"proc gpu={index} pid={before['slice', 'main']} mem=3G")
     used = {"slice": 3 * GIB, "two-gpus": 0}

@@ -224,7 +224,8 @@ def test_an_overrun_shows_and_ends_and_missing_data_is_neither(rig):
     rig.standin.also(over)
     eventually(
         lambda: (
-            overrun() == {"a": 1} and "uses 11264 MiB of GPU 0, and booked 10240" in rig.node.log.read_text()
+            overrun() == {"a": 1}
+            and "uses 11264 MiB of GPU 0, and is allocated 10240" in rig.node.log.read_text()
         )
     )
     rig.standin.also(over, "proc gpu=0 pid=0")

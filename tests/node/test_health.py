@@ -133,7 +133,7 @@ def test_sigterm_is_obeyed_at_any_moment_of_the_start(rig):
         node = rig.launch()
         assert rig.kubelet.wait_until(lambda: rig.kubelet.is_served(MEMORY))
         assert node.kill(signal.SIGTERM) == 0
-        assert node.log.read_text().endswith("the grants stand\n")
+        assert node.log.read_text().endswith("existing allocations are kept\n")
 
 
 def test_it_is_not_ready_while_no_pod_could_be_placed(rig):

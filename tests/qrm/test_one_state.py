@@ -81,7 +81,7 @@ def test_with_an_api_server_it_is_offered_only_nodes_where_its_slice_fits(rig, b
     ]
     caller.admit("large", 1, BOUND)
     eventually(
-        lambda: api_server.events("large") == [("MemoryBound", "Granted 1 GiB on NUMA node 1 through QRM")]
+        lambda: api_server.events("large") == [("MemoryBound", "Allocated 1 GiB on NUMA node 1 through QRM")]
     )
 
 

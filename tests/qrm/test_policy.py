@@ -170,7 +170,7 @@ def test_resizing_in_place(caller):
     for annotations, message in (
         (DEDICATED, "cannot be resized"),
         (qos("reclaimed"), "cannot be resized"),
-        (BOUND, "has no grant"),
+        (BOUND, "has no allocation"),
     ):
         for ask in (caller.hints, caller.allocate):
             with refused(message):

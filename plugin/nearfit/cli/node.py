@@ -117,7 +117,7 @@ def _has_device_allocations(state: NodeState) -> bool:
 def _wait_for_gpus(
     settings: NodeSettings, source: GpuSource, state: NodeState
 ) -> Callable[[], Awaitable[None]] | None:
-    """Returns the rest of the wait, if it was cut short.
+    """Returns a function that finishes the wait, if the wait was cut short.
 
     Until we register, a restarting kubelet can fail running pods. Their IDs are listed without NVML.
     """
@@ -175,7 +175,7 @@ def _open_store(
         "/readyz": probe(lambda: [reason]),
         "/metrics": probe(lambda: [reason]),
     }
-    # Outside a pod, the old one has the port too.
+    # Outside a pod, the old instance still has the port, so this can fail.
     with contextlib.suppress(NearfitError):
         address = serve_port(settings.metrics_address, routes, sampling.tasks)
     log.warning("%s%s", reason, f", with probes on {address}" if address else "")

@@ -41,7 +41,7 @@ def running(settings: NodeSettings) -> Iterator[Sampling]:
     logs.set_up(settings.log_level, settings.log_format)
     tasks = TaskRunner()
     tasks.exit_on_signals()
-    # A call must not queue behind a busy thread for Python's default of 5 ms a turn.
+    # A kubelet call must not wait for the GIL behind a busy thread, which by default takes 5 ms a turn.
     sys.setswitchinterval(0.001)
     # By default glibc gives each thread a heap of its own, which never shrinks.
     with contextlib.suppress(AttributeError):

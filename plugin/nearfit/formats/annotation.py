@@ -1,4 +1,4 @@
-"""A node's books as it publishes them. docs/scheduler.md describes the format."""
+"""The node's state as the annotation nearfit.io/books has it. docs/scheduler.md describes the format."""
 
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
@@ -9,6 +9,7 @@ from nearfit.formats.owners import owner_key, parse_owner
 from nearfit.model.allocation import QRM, Allocation, DeviceShare, Owner
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
+from nearfit.model.names import BOOKS
 from nearfit.model.state import NodeState, by_source
 from nearfit.model.units import LARGEST_QUANTITY, GpuUuid, NumaId, PodUid
 
@@ -128,12 +129,13 @@ def decode(text: str) -> Published:
     try:
         if (version := msgspec.json.decode(text, type=_Header).version) != FORMAT:
             raise NearfitError(
-                f"its books have format {version}, and this release reads {FORMAT}. Upgrade the scheduler"
+                f"its {BOOKS} annotation has format {version}, and this release reads {FORMAT}. "
+                "Upgrade the scheduler"
             )
         found = msgspec.json.decode(text, type=_Annotation)
         machine = _machine(msgspec.json.decode(found.machine, type=_Machine))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise NearfitError(f"its books are malformed: {str(error)[:100]}") from None
+        raise NearfitError(f"its {BOOKS} annotation is malformed: {str(error)[:100]}") from None
     state = NodeState(
         machine,
         by_source(_allocations(found)),
@@ -162,13 +164,13 @@ def _allocations(found: _Annotation) -> Iterator[Allocation]:
 def _machine(found: _Machine) -> Machine:
     uuids = [gpu.uuid for gpu in found.gpus]
     if len(set(uuids)) < len(uuids) or len({node.id for node in found.numa}) < len(found.numa):
-        raise NearfitError("its books are malformed: a GPU or a NUMA node is listed twice")
+        raise NearfitError(f"its {BOOKS} annotation is malformed: a GPU or a NUMA node is listed twice")
     return Machine(
         tuple(
             Gpu(g.uuid, g.index, g.allocatable, g.allocatable, g.numa, g.pool, g.name, cordoned=g.unavailable)
             for g in found.gpus
         ),
-        # A node with CPUs whose memory is all reserved is still its GPUs' home.
+        # A node with CPUs stays local to its GPUs even if all its memory is reserved, hence the extra byte.
         tuple(
             NumaNode(n.id, n.allocatable + 1, frozenset({0} if n.has_cpus else ()), 0, 1, n.distances)
             for n in found.numa

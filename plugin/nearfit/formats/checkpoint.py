@@ -1,4 +1,4 @@
-"""The stored form of the books. docs/checkpoint.md describes it; a change here is a new format."""
+"""The stored form of the node's state. docs/checkpoint.md describes it. A change here is a new format."""
 
 import hashlib
 import re
@@ -26,11 +26,11 @@ _Amount = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Damaged(NearfitError):
-    """The file can be set aside, and the books rebuilt."""
+    """The file can be set aside, and the state rebuilt."""
 
 
 class NotOurs(NearfitError):
-    """The file may be sound, and only another release can tell what it grants."""
+    """The file may be intact, but only another release can read its allocations."""
 
 
 class _Numa(msgspec.Struct):
@@ -151,10 +151,10 @@ def _gpu_records(state: NodeState) -> list[_Gpu]:
 
 
 def decode(content: bytes) -> NodeState:
-    """The machine in the result is as it was last seen: fit for a report, never for a placement."""
+    """The machine in the result is as it was last seen. It will do for a report, but not for placement."""
     try:
         header = msgspec.json.decode(content, type=_Header)
-        # Before the checksum, which a newer format may compute in another way.
+        # This comes before the checksum, which a newer format may compute in another way.
         if header.version > FORMAT:
             raise NotOurs(f"it has format {header.version}, but this release reads up to {FORMAT}")
         _verify(content)

@@ -1,4 +1,4 @@
-"""The books as `nearfit status -o json` gives them. These names are public."""
+"""The node's state as `nearfit status -o json` prints it. The field names are public."""
 
 from collections.abc import Mapping, Sequence
 

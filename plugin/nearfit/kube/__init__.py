@@ -1,1 +1,1 @@
-"""The API server."""
+"""The API server: its client, the informer, events, evictions and leader election."""

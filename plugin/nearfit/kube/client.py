@@ -57,7 +57,7 @@ class ApiServer:
 
     @classmethod
     def required(cls, environ: Mapping[str, str], registry: CollectorRegistry | None = None) -> "ApiServer":
-        """For commands, which also look where kubectl does."""
+        """Like `find`, but it also looks in ~/.kube/config, and raises an error if there is no server."""
         own = Path(environ.get("HOME", "/"), ".kube/config")
         if server := cls.find(environ, registry) or (cls(own, registry) if os.path.isfile(own) else None):
             return server
@@ -77,7 +77,7 @@ class ApiServer:
     def list_all(
         self, path: str, selector: str, read: Callable[[msgspec.Raw], _Item], labels: str = ""
     ) -> tuple[list[_Item], str]:
-        """With the version to watch from. Only one page's JSON is held at a time."""
+        """Returns the items and the version to watch from. Only one page's JSON is held at a time."""
         items, limit, query = list[_Item](), _PAGE, {"fieldSelector": selector, "labelSelector": labels}
 
         def read_page(content: bytes | bytearray) -> tuple[list[_Item], _Version]:
@@ -126,7 +126,7 @@ class ApiServer:
             raise NearfitError(" ".join(str(error).split())[:300] or type(error).__name__) from None
 
     def _client(self) -> Any:
-        """The import is slow, and registering must not wait for it."""
+        """lightkube is imported here because that is slow, and registration must not wait for it."""
         with self._connecting:
             from lightkube import KubeConfig
             from lightkube.config.client_adapter import Client, ConnectionParams

@@ -142,7 +142,7 @@ class Informer(Generic[_Key, _Item]):
             f"watch {self.path.rpartition('/')[2]}", "GET", self.path, **options
         ) as response:
             self._connection, pending = response.extensions["network_stream"].get_extra_info("socket"), b""
-            # Split as bytes: text has more line breaks than JSON escapes, and users write annotations.
+            # Lines are split as bytes, because str.splitlines also breaks at characters in annotations.
             for chunk in response.iter_bytes() if tasks.is_running else ():
                 self._heard = time.monotonic()
                 *lines, pending = (pending + chunk).split(b"\n")
@@ -152,7 +152,7 @@ class Informer(Generic[_Key, _Item]):
         return version
 
     def _apply(self, line: bytes | bytearray) -> str:
-        """One event of a watch. Returns its version, or nothing if the server has forgotten ours."""
+        """Applies one watch event. Returns its version, or nothing if the server has forgotten ours."""
         event = msgspec.json.decode(line, type=_Event)
         if event.type == "ERROR":
             code = msgspec.json.decode(event.object, type=_Status).code

@@ -21,7 +21,7 @@ def read_any_depth(read: Callable[[bytes | bytearray], _Value], content: bytes |
 
 
 def _without_deep_values(content: bytes | bytearray) -> bytes:
-    """They become null. No field that we use is so deep."""
+    """Values that are too deep become null. No field that we use is so deep."""
     kept, depth, start, end = bytearray(), 0, 0, 0
     while match := _UP_TO_A_BRACKET.match(content, end):
         end = match.end()

@@ -60,19 +60,19 @@ class _Pod(msgspec.Struct):
 @dataclass(frozen=True, slots=True)
 class Pod:
     annotations: Mapping[str, str]
-    """Ours, and those that were asked for."""
+    """Only those under nearfit.io/, and those in `NodePods.kept_annotations`."""
     concurrency_groups: concurrency.ConcurrencyGroups
     finished: bool
     namespace: str
     name: str
     api_uid: str
-    """A static pod's differs from the UID that the kubelet uses."""
+    """For a static pod, this differs from the UID that the kubelet uses."""
     labels: Mapping[str, str]
-    """Those that were asked for."""
+    """Only those that --pod-labels names."""
     limits: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """Of our counted resources, by container."""
+    """The limits on our counted resources, by container."""
     memory_requests: Mapping[str, int] = field(default_factory=dict)
-    """By container, without those that only run first."""
+    """The bytes of memory requested, by container. Init containers other than sidecars are left out."""
     mirror_of: str = ""
     """The UID of the static pod that it claims to mirror. Any pod's author can write this."""
 
@@ -88,7 +88,7 @@ def _parse(raw: msgspec.Raw, kept: Collection[str], kept_labels: Collection[str]
     # The kubelet limits how many pods run, but anyone can leave any number of finished ones on a node.
     if finished:
         annotations, pod.spec = {}, _Spec()
-    # One more than the limit, so that the pod is refused for it.
+    # We keep one more annotation than the limit, so that a pod with too many is refused.
     ours = islice((key for key in annotations if key.startswith(names.PREFIX)), MOST_ANNOTATIONS + 1)
     init = [(container.name, container.restart_policy == "Always") for container in pod.spec.init_containers]
     containers = [*pod.spec.init_containers, *pod.spec.containers]
@@ -153,7 +153,7 @@ class NodePods:
         self._informer.start(tasks)
 
     def get(self, uid: PodUid) -> Pod | None:
-        """By the UID that the kubelet uses."""
+        """Finds a pod by the UID that the kubelet uses."""
         pod = self._informer.items.get(uid)
         return pod if pod and not pod.mirror_of else self._mirror_of(uid)
 

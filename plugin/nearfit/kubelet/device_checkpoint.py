@@ -21,7 +21,7 @@ from nearfit.model.versions import SUPPORTED_KUBERNETES
 
 
 def unknown_shape(path: Path, error: Exception) -> NearfitError:
-    """For any of the kubelet's state files."""
+    """The error for any of the kubelet's state files that cannot be parsed."""
     return NearfitError(
         f"{path} is not in the shape that Kubernetes {SUPPORTED_KUBERNETES} writes ({error}). "
         "Run a nearfit release that supports this kubelet."
@@ -51,7 +51,7 @@ class _File(msgspec.Struct):
 
 @dataclass(slots=True)
 class ContainerDevices:
-    """What one container holds, by resource."""
+    """The device IDs that one container holds, and our replies to `Allocate`, by resource."""
 
     ids: dict[str, frozenset[str]] = field(default_factory=dict)
     replies: dict[str, bytes] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class ContainerDevices:
         return any(resource in self.ids for resource in names.COUNTED_RESOURCES)
 
     def cdi_names(self) -> list[str]:
-        """Those that our `Allocate` returned for it."""
+        """The CDI device names that our `Allocate` returned for this container."""
         try:
             replies = [self.replies.get(resource, b"") for resource in names.COUNTED_RESOURCES]
             return [
@@ -76,7 +76,7 @@ class ContainerDevices:
 
 
 PodDevices = Mapping[str, ContainerDevices]
-"""A pod's, by container."""
+"""A pod's devices, by container."""
 
 
 class DeviceCheckpoint:

@@ -70,7 +70,7 @@ class KubeletManagerState:
         )
 
     def exclusive_cpus(self, pod: PodUid) -> frozenset[int]:
-        """They are only a preference, so a file that cannot be read stops no pod."""
+        """Exclusive CPUs are only a preference, so a file that cannot be read stops no pod."""
         try:
             return parse_id_list(",".join((self._cpus.read() or _State("none")).of(pod)))
         except NearfitError:

@@ -18,7 +18,7 @@ from nearfit.model.names import ID_PREFIX
 
 log = logging.getLogger(__name__)
 
-# A shared connection would carry its backoff from the dead kubelet over to the new one.
+# A shared connection would carry its reconnect backoff from the dead kubelet over to the new one.
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
 KUBELET_SOCKET = "kubelet.sock"
 OUR_SOCKET = re.compile(r"nearfit-[a-z]{3}-[0-9a-f]{6}\.sock")
@@ -27,7 +27,7 @@ _LONGEST_SOCKET_PATH = 107
 
 
 def socket_name(resource: str) -> str:
-    """Never used twice, so that one instance cannot remove another's socket on its way out."""
+    """No name is used twice, so that an exiting instance cannot remove its successor's socket."""
     return f"nearfit-{ID_PREFIX[resource]}-{secrets.token_hex(3)}.sock"
 
 
@@ -49,7 +49,7 @@ def check_length(path: Path, flag: str) -> None:
 
 
 def remove_dead_sockets(directory: Path) -> None:
-    """For the holder of the ledger's lock, to whom any socket of ours is a dead instance's."""
+    """Call it only with the state directory's lock held. Any socket of ours is then a dead instance's."""
     for name in filter(OUR_SOCKET.fullmatch, list_names(directory)):
         (directory / name).unlink(missing_ok=True)
 
@@ -68,7 +68,7 @@ def listener(path: Path) -> int | None:
 
 
 async def watch_sockets(directory: Path, on_change: Callable[[], None]) -> None:
-    """Until it is cancelled. While the directory cannot be watched, it reports a change every moment."""
+    """Runs until it is cancelled. While inotify is unavailable, it reports a change every 50 ms."""
     warned = False
     while True:
         try:

@@ -1,7 +1,7 @@
 """Which of a pod's containers can run at the same time.
 
-A phase is a set of container names. A pod books its heaviest phase, so init containers count as
-their maximum and sidecars add.
+A concurrency group is a set of container names. A pod is allocated what its heaviest group needs, so init
+containers count as their maximum, and sidecars add up.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
@@ -42,7 +42,7 @@ def from_shared_ids(ids: Mapping[str, Set[Hashable]]) -> ConcurrencyGroups:
 
 
 def covering(concurrency_groups: ConcurrencyGroups, names: Iterable[str]) -> ConcurrencyGroups:
-    """Phases of just these containers. One that no phase mentions runs beside all the others."""
+    """The groups, narrowed to these containers. One that no group mentions runs beside all the others."""
     wanted = frozenset(names)
     unplaced = wanted.difference(*concurrency_groups)
     narrowed = {(group & wanted) | unplaced for group in concurrency_groups or (frozenset(),)}

@@ -1,4 +1,4 @@
-"""Faults that a user can mend, and how their own words appear in a message."""
+"""Errors that a user can fix, and how the user's own text appears in a message."""
 
 import difflib
 from collections.abc import Iterable

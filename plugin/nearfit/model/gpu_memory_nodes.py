@@ -15,7 +15,7 @@ class GpuNodes(NamedTuple):
 
 
 def cpuless_nodes(machine: Machine) -> frozenset[NumaId]:
-    """Every GPU's node is among them, whether or not the driver has brought its memory online."""
+    """These include every GPU's memory node, whether or not the driver has brought its memory online."""
     return frozenset(node.id for node in machine.numa if not node.cpus)
 
 
@@ -24,7 +24,7 @@ def with_memory(machine: Machine, nodes: Set[NumaId]) -> frozenset[NumaId]:
 
 
 def gpu_nodes(state: NodeState, pod: PodUid) -> GpuNodes:
-    """Those of the pod's slices and whole GPUs."""
+    """The memory nodes of the pod's slices and whole GPUs."""
     uuids = {uuid for found in state.of_pod(pod) for share in found.devices for uuid in share.gpus}
     gpus = [state.machine.gpu[uuid] for uuid in uuids if uuid in state.machine.gpu]
     nodes = cpuless_nodes(state.machine)

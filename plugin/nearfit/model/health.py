@@ -1,4 +1,4 @@
-"""When errors make a GPU unhealthy, and when it is well again. docs/health.md states the rules."""
+"""When errors make a GPU unhealthy, and when it is healthy again. docs/health.md states the rules."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nearfit.model.xids import describe_hold
 
 _LONGEST_HOLD = 64
-"""In quiet periods."""
+"""The longest that one error keeps a GPU unhealthy, counted in quiet periods."""
 _REMEDIES = {
     2: "a reboot",
     3: "its peer-to-peer work to stop",
@@ -16,7 +16,7 @@ _REMEDIES = {
 
 
 class HealthSignals(NamedTuple):
-    """From one reading. None is unknown."""
+    """What one reading says about a GPU's health. None means unknown."""
 
     uncorrected_errors: float | None = None
     remap_failed: float | None = None
@@ -26,12 +26,12 @@ class HealthSignals(NamedTuple):
 
 @dataclass(slots=True)
 class Health:
-    """One GPU's. Times are seconds on any one clock."""
+    """The health of one GPU. Times are seconds on any one clock."""
 
     quiet: float
     _signals: HealthSignals = field(default_factory=HealthSignals)
     incident: str = ""
-    """An error after which the GPU has not yet been quiet."""
+    """The error whose quiet period has not yet passed."""
     held_for: frozenset[int] = frozenset()
     """Xids that call for a reset. Time does not end these."""
     _inherited: str = ""
@@ -40,7 +40,7 @@ class Health:
     lost: bool = False
 
     def resume(self, fault: str, incident: str, now: float) -> None:
-        """What an earlier process knew. The driver does not repeat an Xid for a later one."""
+        """Takes over what an earlier process knew, because the driver does not repeat an Xid."""
         self._inherited = fault
         if incident:
             self._raise(incident, now)
@@ -60,14 +60,14 @@ class Health:
             self.incident, self.lost = "", False
         if counted and (errors or 0) > (before or 0):
             self._raise("it had an uncorrectable memory error", taken)
-        # A query that fails cures nothing.
+        # A query that fails keeps the last known value, so that it cannot clear a fault.
         self._signals = HealthSignals(
             *(old if new is None else new for old, new in zip(self._signals, signals, strict=True))
         )
 
     def _raise(self, incident: str, now: float) -> None:
         if not self.incident:
-            # One that fails under each new job would otherwise take a job in every quiet period.
+            # The hold doubles on a relapse. Otherwise a broken GPU would fail one job in each quiet period.
             relapse = now - self._until < _LONGEST_HOLD * self.quiet
             self._hold = min(2 * self._hold, _LONGEST_HOLD * self.quiet) if relapse else self.quiet
             self.incident = incident

@@ -10,7 +10,7 @@ _LONGEST_VALUE = 63
 
 
 def node_labels(machine: Machine) -> dict[str, str] | None:
-    """None while the driver has described none of the GPUs, so that a restart does not flap them."""
+    """None until the driver has described a GPU, so that the labels do not flap when we restart."""
     if not any(gpu.listed for gpu in machine.gpus):
         return {} if machine.complete else None
     models = {_as_value(gpu.name) for gpu in machine.gpus} - {""}

@@ -1,4 +1,4 @@
-"""What holds a container to its slice, and the watchdog's rule."""
+"""The kinds of limit that hold a container to its slice, and the rule for what counts as an overrun."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Limit(StrEnum):
-    """Weakest first."""
+    """They are listed from the weakest to the strongest."""
 
     NONE = "none"
     WATCHDOG = "watchdog"
@@ -30,7 +30,7 @@ class InForce:
     @staticmethod
     @cache
     def of(memory: Limit, compute: Limit) -> "InForce":
-        """Shared, since every container needs one in every second."""
+        """Returns a shared instance, because the exporter asks for every container in every second."""
         return InForce(memory, compute)
 
 

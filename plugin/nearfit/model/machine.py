@@ -31,13 +31,13 @@ class Gpu:
     name: str = ""
     minor: int | None = None
     fault: str = ""
-    """Why the GPU is broken, and its grants with it."""
+    """Why the GPU is unhealthy. Its existing allocations are unusable too."""
     cordoned: str = ""
-    """Why it takes no new grant, although those it has are good."""
+    """Why the GPU takes no new allocation, although its existing ones are fine."""
     listed: bool = True
     """False for one that the driver does not report now, and that we only remember."""
     incident: str = ""
-    """The error whose quiet period is running, which a graver fault may hide."""
+    """The error whose quiet period is running. A more serious fault may hide it in `fault`."""
     memory_node: NumaId | None = None
     """The NUMA node that is this GPU's own memory, as on GH200. CUDA fails in a cpuset without it."""
     bus_id: str = ""
@@ -98,7 +98,7 @@ class Machine:
     complete: bool = True
     """False while it may have GPUs that the driver has not described."""
     nameless: int = 0
-    """How many of those it has counted."""
+    """How many GPUs the driver has counted but not described."""
     missing: MissingGpus | None = None
     """None while NVML has yet to answer, and where the GPUs do not come from NVML."""
 
@@ -131,5 +131,5 @@ class Machine:
         return frozenset(node.id for node in self.numa if node.cpus & cpus)
 
     def assume_healthy(self) -> "Machine":
-        """This machine with every GPU well and on offer."""
+        """This machine with every GPU healthy and uncordoned."""
         return replace(self, gpus=tuple(replace(gpu, fault="", cordoned="") for gpu in self.gpus))

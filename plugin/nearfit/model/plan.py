@@ -1,4 +1,4 @@
-"""The scheduler's choice within a node, as it travels on the pod. To the node it is only a wish."""
+"""The scheduler's choice of GPUs and NUMA nodes, as a pod annotation. The node treats it as a preference."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _LONGEST = 65_536
 @dataclass(frozen=True, slots=True)
 class Plan:
     gpus: Mapping[str, tuple[GpuUuid, ...]]
-    """By container."""
+    """The GPUs of each container."""
     numa: Mapping[NumaId, int] = field(default_factory=dict)
 
     @classmethod

@@ -16,9 +16,9 @@ class PodName(NamedTuple):
 class Names:
     pods: Mapping[PodUid, PodName]
     containers: Mapping[str, tuple[PodUid, str]]
-    """By container ID."""
+    """The pod and the container's name, by container ID."""
     cut: Mapping[PodUid, list[tuple[str, str]]] = field(default_factory=dict)
-    """Where long names left room in a link for only the start of the ID: that start, and the container."""
+    """For log links that were too long for the whole ID: each pod's ID prefixes, with their containers."""
 
     def container(self, id_: str | None, pod: PodUid | None) -> tuple[PodUid, str] | None:
         if found := self.containers.get(id_ or ""):

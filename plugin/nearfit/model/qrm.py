@@ -1,4 +1,4 @@
-"""What the books hold of a container that came through QRM."""
+"""What is recorded about each container that asked for memory through QRM."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,13 +29,13 @@ class Knob:
     value: str
     controller: str = ""
     files: dict[str, str] = field(default_factory=dict)
-    """By `v1` and `v2`."""
+    """The file's name under each version of cgroups, by `v1` and `v2`."""
     oci_property: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """The set of an entry with no charges is not stored: it follows from the rest of the books."""
+    """One container. If it has no charges, its NUMA nodes are not stored, but derived from the state."""
 
     namespace: str
     pod_name: str
@@ -45,9 +45,9 @@ class Entry:
     exclusive: bool = False
     quantity: int = 0
     charges: dict[NumaId, int] = field(default_factory=dict)
-    """The pod's nodes and its bytes on each. One entry of a bound pod has them."""
+    """The pod's bytes on each of its NUMA nodes. Only one entry of a bound pod has them."""
     follows_spec: bool = False
-    """The caller will not tell of a resize, so the pod's spec must."""
+    """The caller will not report a resize, so the quantity follows the pod's spec."""
     knobs: dict[str, Knob] = field(default_factory=dict)
 
     @property
@@ -56,7 +56,7 @@ class Entry:
 
 
 Entries = Mapping[str, Entry]
-"""A pod's, by container."""
+"""A pod's entries, by container."""
 
 
 def holder(entries: Entries) -> tuple[str, Entry] | None:

@@ -1,4 +1,4 @@
-"""What a pod asks for, checked."""
+"""What a pod asks for, validated."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -115,7 +115,7 @@ class PlacementOptions:
 
 
 def _refuse_misspelt_keys(annotations: Mapping[str, str]) -> None:
-    """Other keys under our prefix pass: they may belong to a newer release."""
+    """Other keys under our prefix are accepted, because they may belong to a newer release."""
     known = [key.removeprefix(names.PREFIX) for key in names.ASKED_FOR]
     ours = [key for key in annotations if key.startswith(names.PREFIX)]
     if len(ours) > MOST_ANNOTATIONS:
@@ -160,10 +160,10 @@ class PodRequest:
     pod: PodUid
     containers: tuple[ContainerRequest, ...]
     concurrency_groups: ConcurrencyGroups = ()
-    """Left empty, all the containers run together."""
+    """If this is empty, all the containers run together."""
     options: PlacementOptions = field(default_factory=PlacementOptions)
     whole_gpus: tuple[GpuUuid, ...] = ()
-    """Those that the kubelet has given the pod. Its memory goes near them too."""
+    """The whole GPUs that the kubelet has given the pod. Its memory goes near them too."""
     fixed_nodes: frozenset[NumaId] = frozenset()
     """Where the pod has already been pinned."""
     cpu_nodes: frozenset[NumaId] = frozenset()
@@ -185,13 +185,13 @@ class PodRequest:
 
     @cached_property
     def slices(self) -> tuple[ContainerRequest, ...]:
-        """The asks for GPUs, hardest to place first."""
+        """The containers that ask for GPUs, hardest to place first."""
         containers = (wanted for wanted in self.containers if wanted.gpus)
         return tuple(sorted(containers, key=lambda a: (-a.gpus, -a.gpu_memory, -a.percent, a.container)))
 
     @property
     def most_gpus(self) -> int:
-        """How many it has if no two of its containers share one."""
+        """How many GPUs the pod has if no two of its containers share one."""
         return sum(wanted.gpus for wanted in self.containers) + len(self.whole_gpus)
 
     @cached_property

@@ -39,18 +39,18 @@ class Route(NamedTuple):
 
 class Finding(NamedTuple):
     text: str
-    """It ends with the fix."""
+    """The text ends with the fix."""
     blocks: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """One look at the runtime and the specs."""
+    """The container runtime and the CDI specs, as they were at one moment."""
 
     settings: DeliverySettings
     gpus: Sequence[Gpu]
     runtime: Runtime | str
-    """Or why it could not be asked."""
+    """The runtime's description, or why it could not be asked."""
     source: Source | None = None
     rejected: Sequence[str] = ()
     """Why each spec that cannot be used was passed over."""
@@ -111,7 +111,7 @@ class Survey:
         if route.source or not (by_cdi and runtime and self.needs_class):
             return route
         if self.source:
-            # The other GPUs' names turn the variable off, and one container may hold them together.
+            # The other GPUs' CDI names void NVIDIA_VISIBLE_DEVICES, and a container may hold both kinds.
             raise Undeliverable(self._explain(gpus, "NVIDIA's runtime is not known to be the default"))
         return self.route(gpus, runtime.default_handler)
 
@@ -190,7 +190,7 @@ def _no_spec(gpus: Sequence[Gpu]) -> str:
 
 
 def _described(runtime: Runtime | str) -> Runtime | None:
-    """None unless it told us of its handlers. CRI-O lists them, but does not say which is the default."""
+    """None unless the runtime described its handlers. CRI-O lists them, but names no default."""
     if isinstance(runtime, str) or runtime.name not in OLDEST_WITH_CDI:
         return None
     return runtime if runtime.default_handler or runtime.name == "cri-o" else None
@@ -213,7 +213,7 @@ class Delivery:
         runtime = self._client.runtime()
         source, rejected = self._choose(gpus, runtime, self.host)
         if is_guess := source is None and _described(runtime) is None:
-            # We may be looking at a container's files instead of the host's. The runtime will know.
+            # We may be seeing a container's files instead of the host's, so leave the check to the runtime.
             source, _ = self._choose(gpus, runtime, INVISIBLE_HOST)
         under_operator = bool(self.specs.of_kind(toolkit.MANAGEMENT_KIND))
         rejected += self.specs.faults()
@@ -271,7 +271,7 @@ class Delivery:
                 sources.append(toolkit.from_driver_dir(settings.driver_dir, gpus, host))
             except Unusable as error:
                 rejected.append(str(error))
-        # A source with gaps is the last resort, where we cannot tell that something better will come.
+        # A source with gaps is a last resort, used only where we cannot tell if a better one will come.
         can_tell = _described(runtime) is not None and host.is_visible
         usable = []
         for source in filter(None, sources):

@@ -14,7 +14,7 @@ from nearfit.placement.shortfall import shortfall
 class Refusal:
     reason: str
     forever: bool = False
-    """It would not fit even if the node were empty and every GPU well."""
+    """The pod would not fit even if the node were empty and every GPU healthy."""
 
     def explain(self) -> str:
         if self.forever:

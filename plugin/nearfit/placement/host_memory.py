@@ -23,7 +23,7 @@ def allocate_memory(
     known = Counter(local_node for local_node in local_nodes if local_node is not None)
     if known and _each_gives_enough(need, known, free) and (pin := _divide(need, known, free)):
         return pin
-    # Nothing can be promised for a GPU whose node is unknown, so its pod need not wait for it.
+    # No memory is known to be local to a GPU whose NUMA node is unknown, so its pod need not wait.
     if strict and local_nodes and None not in local_nodes:
         return None
     nearest = _nearest_first(state, request, known or request.cpu_nodes)
@@ -40,7 +40,7 @@ def allocate_memory(
 def least_share(need: int, gpus_here: int, gpus: int) -> int:
     """Half of what an even division would put on a node.
 
-    The kernel fills a process's own node first, whatever the books say. A pin to a nearly full node would
+    The kernel fills a process's own node first, whatever was allocated. A pin to a nearly full node would
     take the memory of the pods already there.
     """
     return -(-need * gpus_here // (2 * gpus))
@@ -53,8 +53,8 @@ def _each_gives_enough(need: int, local_nodes: Counter[NumaId], free: Mapping[Nu
     )
 
 
-def worth_taking(state: NodeState) -> dict[NumaId, int]:
-    """The free memory, less the odd remainders that full nodes have."""
+def usable_free_memory(state: NodeState) -> dict[NumaId, int]:
+    """The free memory of each NUMA node that has at least 1 GiB free."""
     return {node: size for node, size in state.numa_free.items() if size >= GIB}
 
 
@@ -70,14 +70,14 @@ def _distance(state: NodeState, origins: Collection[NumaId], node: NumaId) -> in
 
 def _nearest_first(state: NodeState, request: PodRequest, origins: Collection[NumaId]) -> list[NumaId]:
     sign = 1 if request.options.gpu_policy is GpuPolicy.PACK else -1
-    free, planned = worth_taking(state), request.options.plan.numa if request.options.plan else {}
+    free, planned = usable_free_memory(state), request.options.plan.numa if request.options.plan else {}
     return sorted(
         free, key=lambda node: (_distance(state, origins, node), node not in planned, sign * free[node], node)
     )
 
 
 def _divide(need: int, weights: Mapping[NumaId, int], free: Mapping[NumaId, int]) -> Pin | None:
-    """In proportion to the weights; what a node cannot hold goes to the others."""
+    """Divides in proportion to the weights. What one node cannot hold goes to the others."""
     pin = {}
     weight_left = sum(weights.values())
     for node in sorted(weights, key=lambda node: (free.get(node, 0) / weights[node], node)):

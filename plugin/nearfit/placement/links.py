@@ -34,7 +34,7 @@ def best_set(
     return (*required, *(rest[i] for i in _search(weights, gains, wanted)))
 
 
-def loneliest_first(links: Links, available: Sequence[GpuUuid]) -> list[GpuUuid]:
+def least_linked_first(links: Links, available: Sequence[GpuUuid]) -> list[GpuUuid]:
     """Taking the GPUs with the fewest free neighbours leaves linked groups whole for later pods."""
     return sorted(available, key=lambda gpu: sum(links.get(gpu, {}).get(other, 0) for other in available))
 

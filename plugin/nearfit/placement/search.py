@@ -12,10 +12,10 @@ from nearfit.model.units import WHOLE_PERCENT, GpuUuid
 from nearfit.placement.host_memory import allocate_memory, least_share, remoteness
 from nearfit.placement.links import best_set, set_score
 
-# Packing is NP-hard and the ledger's lock is held meanwhile. A pod that needs more tries waits.
+# Packing is NP-hard, and it holds up the manager's thread. A pod that needs more tries waits.
 MOST_TRIES = 500
 
-_Taste = tuple[float, float]
+_Score = tuple[float, float]
 
 
 def usable_gpus(state: NodeState, request: PodRequest) -> list[Gpu]:
@@ -118,9 +118,9 @@ class _Search:
         order = sorted(first, key=lambda node: (0, 0, 0) if node is None else (1, -free[node], node))
         return [first[node] for node in order] or list(uuids[:1])
 
-    def _extend(self, placed: list[DeviceShare], taste: _Taste) -> _Outcome | None:
+    def _extend(self, placed: list[DeviceShare], score: _Score) -> _Outcome | None:
         if len(placed) == len(self.request.slices):
-            return self._finish(placed, taste)
+            return self._finish(placed, score)
         wanted = self.request.slices[len(placed)]
         ranks = {gpu.uuid: rank for gpu in self.gpus if (rank := self._rank(gpu, wanted))}
         for chosen in self._choices(wanted, sorted(ranks, key=ranks.__getitem__)):
@@ -134,8 +134,8 @@ class _Search:
             outcome = self._extend(
                 [*placed, DeviceShare(wanted.container, in_order, wanted.gpu_memory, wanted.percent)],
                 (
-                    taste[0] + sum(ranks[uuid][-2] for uuid in chosen),
-                    taste[1] + sum(ranks[uuid][-1] for uuid in chosen),
+                    score[0] + sum(ranks[uuid][-2] for uuid in chosen),
+                    score[1] + sum(ranks[uuid][-1] for uuid in chosen),
                 ),
             )
             self.own = before
@@ -144,7 +144,7 @@ class _Search:
         return None
 
     def _rank(self, gpu: Gpu, wanted: ContainerRequest) -> tuple[float, ...] | None:
-        """Lower is better, and the last two are the policy's taste. None if the slice does not fit."""
+        """Lower is better. The last two numbers are the policy's score. None if the slice does not fit."""
         if (plan := self.request.options.plan) and gpu.uuid not in plan.gpus.get(wanted.container, ()):
             return None
         others, mine = self.state.load(gpu.uuid), self.own.get(gpu.uuid, {})
@@ -156,11 +156,11 @@ class _Search:
         after = others.plus(peak(loads))
         local_node = self.state.machine.local_node
         new_node = bool(self.own) and all(local_node[uuid] != local_node[gpu.uuid] for uuid in self.own)
-        taste: _Taste = (gpu.allocatable - after.memory, WHOLE_PERCENT - after.percent)
+        score: _Score = (gpu.allocatable - after.memory, WHOLE_PERCENT - after.percent)
         if self.request.options.gpu_policy is GpuPolicy.SPREAD:
-            taste = (max(before.memory / gpu.allocatable, before.percent / WHOLE_PERCENT), -taste[0])
-        # The rise in the booking comes first, so that an init container reuses its pod's room.
-        return (after.memory - before.memory, new_node, self._is_far(gpu.uuid), *taste)
+            score = (max(before.memory / gpu.allocatable, before.percent / WHOLE_PERCENT), -score[0])
+        # The growth of the allocation counts first, so that an init container reuses its pod's room.
+        return (after.memory - before.memory, new_node, self._is_far(gpu.uuid), *score)
 
     def _is_far(self, uuid: GpuUuid) -> bool:
         local_node, request = self.state.machine.local_node, self.request
@@ -197,7 +197,7 @@ class _Search:
             groups.setdefault(state, []).append(uuid)
         return list(groups.values())
 
-    def _finish(self, placed: list[DeviceShare], taste: _Taste) -> _Outcome | None:
+    def _finish(self, placed: list[DeviceShare], score: _Score) -> _Outcome | None:
         pin = allocate_memory(self.state, self.request, self.own, strict=self.strict)
         if pin is None:
             return None
@@ -211,6 +211,6 @@ class _Search:
             sum(load.memory for load in allocation.loads.values()),
             len({machine.local_node[uuid] for uuid in self.own}),
             sum(map(self._is_far, self.own)),
-            *taste,
+            *score,
         )
         return _Outcome(allocation, cost)

@@ -8,12 +8,12 @@ from nearfit.model.machine import Gpu, Pool
 from nearfit.model.request import ContainerRequest, NumaPolicy, PodRequest
 from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, in_gib, join_ids
-from nearfit.placement.host_memory import worth_taking
+from nearfit.placement.host_memory import usable_free_memory
 from nearfit.placement.search import find_allocation, has_room, usable_gpus
 
 
 def shortfall(state: NodeState, request: PodRequest) -> str:
-    """For a demand that `find_grant` has turned down."""
+    """Explains a request that `find_allocation` has refused."""
     gpus = usable_gpus(state, request)
     for wanted in request.slices:
         if reason := _too_few_gpus(state, request, wanted, gpus) or _no_room(state, wanted, gpus):
@@ -104,7 +104,7 @@ def _no_host_memory(state: NodeState, request: PodRequest, gpus: list[Gpu]) -> s
         if there < request.host_memory:
             return f"{needs}, and {pinned}, which has {in_gib(there)}"
         return f"{pinned}, where no GPU has room for it{relax}"
-    total = sum(worth_taking(state).values())
+    total = sum(usable_free_memory(state).values())
     if request.options.numa_policy is NumaPolicy.PREFERRED:
         return f"{needs}; all NUMA nodes together have {in_gib(total)}"
     relax = relax if total >= request.host_memory else ""

@@ -28,7 +28,7 @@ def unallocated_use(
     found = {}
     for gpu in state.machine.gpus:
         if gpu.uuid in use and gpu.allocatable and gpu.uuid not in state.held_whole:
-            # Allocatable memory is rounded down to GiB, and the rest is nobody's.
+            # Allocatable memory is rounded down to GiB, and using the remainder harms no allocation.
             spare = use[gpu.uuid].total + use[gpu.uuid].free - gpu.allocatable if gpu.memory else 0
             excess = _excess(state, gpu, use[gpu.uuid], live) - max(TOLERATED, min(spare, GIB))
             if excess > 0:
@@ -37,7 +37,7 @@ def unallocated_use(
 
 
 def _excess(state: NodeState, gpu: Gpu, use: MemoryUse, live: Collection[PodUid]) -> int:
-    """One pod's unused booking does not make up for another's overrun, since it may be used at any time."""
+    """One pod's unused allocation does not offset another's overrun, since it may be used at any time."""
     over = ended = 0
     for pod, used in use.by_pod.items():
         if pod is not None and pod not in live:
@@ -45,7 +45,7 @@ def _excess(state: NodeState, gpu: Gpu, use: MemoryUse, live: Collection[PodUid]
             continue
         loads = (found.loads.get(gpu.uuid, IDLE) for found in (state.of_pod(pod) if pod else ()))
         over += max(0, used - sum(load.memory for load in loads))
-    # Where a GPU's memory is a NUMA node, its total includes the page cache, which gives way.
+    # Where a GPU's memory is a NUMA node, its total includes the page cache, which can be reclaimed.
     if gpu.may_have_memory_node or gpu.memory is None:
         return over
     return max(over, use.total - ended - state.allocated(gpu.uuid).memory)

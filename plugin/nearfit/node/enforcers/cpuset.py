@@ -114,7 +114,7 @@ def _gpu_memory(state: NodeState, allocation: Allocation, cgroup: PodCgroup) -> 
     if not (cpuless := cpuless_nodes(state.machine)):
         return frozenset()
     nodes, incomplete = gpu_nodes(state, allocation.pod)
-    # Until NVML says which nodes the pod needs, an earlier pin loses none and a new one has them all.
+    # Until NVML says which nodes the pod needs, an existing pin keeps its nodes and a new one gets all.
     if incomplete or not state.machine.complete:
         if (earlier := cgroup.mems()) - cpuless == allocation.numa.keys():
             nodes |= cpuless & earlier

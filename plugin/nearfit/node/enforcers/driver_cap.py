@@ -29,10 +29,10 @@ class DriverCap(Enforcer):
         self._cgroups: Mapping[tuple[PodUid, str], list[str]] = {}
 
     def reconcile(self, state: NodeState, pods: PodSnapshot) -> None:
-        """The pod's cgroup is capped too. That may hold a container until its own cap is set."""
+        """The pod's cgroup is capped too, which may hold a new container until its own cap is set."""
         if not self._settings.driver_limits or not (state.sliced or self._source.wanted_caps):
             return
-        # A container that starts changes the names. One that ends changes nothing here, hence the clock.
+        # A starting container changes `names`. An ending one changes no input, so we also relist on a timer.
         live, names = pods.cgroups, self._names.read()
         inputs = state.allocations, live, names, time.monotonic() // _RELIST_SECONDS
         if inputs == self._inputs:

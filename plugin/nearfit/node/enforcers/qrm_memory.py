@@ -1,4 +1,4 @@
-"""The caller sets containers' nodes. We move their pages, write their knobs and pin bound pods in systemd."""
+"""For QRM's containers: moving their pages, writing their knobs, and pinning bound pods in systemd."""
 
 import logging
 import time
@@ -31,7 +31,7 @@ _Key = tuple[PodUid, str]
 
 _KNOB_SECONDS = 5
 _MOVERS = 2
-# Until the caller has applied a set, new pages still land outside it. So they are moved a second time.
+# New pages land on the old nodes until the caller has applied a cpuset, so we move them a second time.
 _CALLER_APPLIES_WITHIN = 12
 _MIGRATE_ON_CHANGE = Knob("1", "cpuset", {"v1": "cpuset.memory_migrate"})
 
@@ -98,7 +98,7 @@ class QrmMemory(Enforcer):
         self._conditions.set("QRM pins", list(self._pins.apply(state)))
 
     def _find(self, keys: set[_Key]) -> Iterator[tuple[_Key, list[PodCgroup]]]:
-        """Those that are running."""
+        """The cgroups of those of these containers that are running."""
         if not keys:
             return
         pods, names = self._cgroups.pods(), self._names.read()
@@ -148,7 +148,7 @@ class QrmMemory(Enforcer):
 
 
 def _write(cgroup: PodCgroup, knob: Knob) -> str:
-    """Why it failed, if it did."""
+    """Returns why the write failed, or nothing."""
     if not is_safe(knob):
         return "it names no file of a controller"
     try:

@@ -1,4 +1,4 @@
-"""Pins the systemd slices of bound pods. What the caller writes to a container's cgroup ends with it."""
+"""Pins the systemd slices of bound pods, because what QRM's caller writes ends with each container."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -8,7 +8,7 @@ from nearfit.host.cgroups import PodCgroup
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import NumaId, PodUid
 
-# The kubelet's calls queue behind ours to systemd. In each period, we stop once ours have taken this long.
+# The kubelet's calls to systemd queue behind ours, so ours may take only this long in each period.
 _WAIT_SECONDS, _PERIOD_SECONDS = 3, 15
 
 

@@ -49,10 +49,9 @@ class ResourceManager:
         self.cgroups = Cgroups(settings.cgroup_root)
         self.boot_id = procfs.boot_id(settings.proc_root)
         self.has_checkpoint = store.restored
-        """Whether the state came from a sound checkpoint when this process started."""
+        """Whether the state came from an intact checkpoint when this process started."""
         self.evicting: frozenset[PodUid] = frozenset()
         """Waiting pods that are being evicted, and must not be placed meanwhile."""
-        self.reconciliations = 0
         self._store, self._inventory, self._api = store, inventory, api
         self._clock, self._memory_use = clock, memory_use
         self._thread = tasks.pool("manager")
@@ -129,7 +128,6 @@ class ResourceManager:
         conditions.set("machine", self._warnings())
         for frontend in self.frontends:
             frontend.publish(self.state, pods)
-        self.reconciliations += 1
 
     def enforce(self, allocation: Allocation, pods: PodSnapshot) -> None:
         """A front end calls this before it lets a container start. It is harmless to repeat."""

@@ -1,4 +1,4 @@
-"""The books in memory and on disk, and the lock that gives them one writer."""
+"""The node's state in memory and on disk, and the lock that gives it one writer."""
 
 import contextlib
 import fcntl
@@ -37,7 +37,7 @@ def read_state(state_dir: Path) -> NodeState | None:
         return None
     except OSError as error:
         raise NearfitError(
-            f"cannot read {path}: {error.strerror}. Check --state-dir and its rights."
+            f"cannot read {path}: {error.strerror}. Check --state-dir and its permissions."
         ) from None
     except checkpoint.NotOurs as error:
         raise checkpoint.NotOurs(
@@ -49,7 +49,7 @@ def read_state(state_dir: Path) -> NodeState | None:
 
 
 class StateStore:
-    """Any thread may read `books`. One thread changes them."""
+    """Any thread may read `state`. Only the manager's thread changes it."""
 
     def __init__(self, state_dir: Path, registry: CollectorRegistry | None = None) -> None:
         self._path = state_dir / CHECKPOINT
@@ -89,7 +89,7 @@ class StateStore:
                 raise NearfitError(
                     f"{error}, and cannot be set aside: {failure.strerror}. Make --state-dir writable."
                 ) from None
-            self.damage = f"{error}. It is kept as {aside.name}, and the books were rebuilt."
+            self.damage = f"{error}. It is kept as {aside.name}, and the state was rebuilt."
             return None
 
     def _from_spare(self) -> NodeState:
@@ -116,12 +116,12 @@ class StateStore:
         os.close(self._lock)
 
     def observe(self, machine: Machine) -> None:
-        """What the hardware does is so, whether or not it can be written down."""
+        """Takes a new description of the hardware at once, even if the checkpoint cannot be written."""
         if machine != self.state.machine:
             self.state = replace(self.state, machine=machine)
 
     def commit(self, state: NodeState) -> None:
-        """On disk first. If that fails, the books stay as they were."""
+        """Writes the checkpoint first. If that fails, the state in memory stays as it was."""
         if state is not self._stored and not self._is_stored(state):
             began = time.perf_counter()
             try:
@@ -131,7 +131,7 @@ class StateStore:
                 # The file may or may not have been replaced.
                 self._stored = None
                 raise NearfitError(
-                    f"cannot write {self._path}: {error.strerror}. Nothing is granted or released until "
+                    f"cannot write {self._path}: {error.strerror}. Nothing is allocated or released until "
                     "--state-dir is writable and has room."
                 ) from None
             self._written.inc()
@@ -165,13 +165,13 @@ def _without_other_record(state: NodeState) -> tuple[dict[Source, Allocations], 
 
 
 def _lock(state_dir: Path) -> int:
-    """On the directory itself: a lock file could be deleted and made anew under its holder."""
+    """Locks the directory itself, because a lock file could be deleted and made again under its holder."""
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
         directory = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise NearfitError(
-            f"cannot use {state_dir}: {error.strerror}. Check --state-dir and its rights."
+            f"cannot use {state_dir}: {error.strerror}. Check --state-dir and its permissions."
         ) from None
     try:
         fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,1 +1,1 @@
-"""Katalyst's dynamic memory policy, as functions of the books. docs/qrm.md states it."""
+"""Katalyst's dynamic memory policy, as functions of the node's state. docs/qrm.md describes it."""

@@ -1,4 +1,4 @@
-"""Where a container's memory could go. Asking changes nothing."""
+"""Topology hints: the sets of NUMA nodes on which a container's memory could go. Asking changes nothing."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from nearfit.placement.qrm.sets import Sets
 from nearfit.placement.qrm.subsets import Subset, subsets
 from nearfit.placement.search import find_allocation
 
-# Katalyst's: on more nodes than this, a set has at most one node to spare.
+# As in Katalyst, on a machine with more NUMA nodes than this, a hint has at most one node to spare.
 _MANY_NODES = 16
 _MOST_SEARCHES = 16
 
@@ -29,7 +29,7 @@ def hints(state: NodeState, request: Request, slices: PodRequest | None = None) 
     if request.is_left_alone:
         return None
     entry = request.entry
-    if not request.speaks_for_pod(state):
+    if not request.holds_pod_charge(state):
         if entry.level is Level.SHARED and not entry.binding and entry.role is not Role.SIDECAR:
             _check_shared(state, request)
         return None
@@ -67,7 +67,7 @@ def require_room(state: NodeState, request: Request, nodes: frozenset[NumaId]) -
     there = sum(room.get(node, 0) for node in nodes)
     if there < max(1, request.total):
         raise NoRoom(f"{_needs(request)}, and NUMA node {join_ids(nodes)} can give it {in_gib(there)}")
-    # Bound to fewer nodes, it would take the whole of its pin from those.
+    # If the pod were bound to fewer nodes, it would take all of its pinned memory from those.
     if len(pin) > 1 and not (
         request.entry.exclusive and all(node in nodes and room.get(node) for node in pin)
     ):
@@ -118,7 +118,7 @@ def _fresh(state: NodeState, request: Request, room: dict[NumaId, int]) -> Hints
 def _near_its_gpus(
     state: NodeState, request: Request, found: Hints, room: dict[NumaId, int], slices: PodRequest | None
 ) -> Hints:
-    """A pod bound away from every GPU with room would wait for good. If all are away, all stay."""
+    """Drops hints that are far from every GPU with room, where the pod would wait forever, unless all are."""
     local_node, given = state.machine.local_node, frozenset(node for node, size in room.items() if size)
     if allocation := state.of(SLICES).get(request.pod):
         near = [nodes for nodes in found.sets if _is_near(state, allocation, given.intersection(nodes))]
@@ -133,7 +133,7 @@ def _near_its_gpus(
             near += [nodes] if verdicts.get(key) else []
     else:
         return found
-    # The fewest nodes that reach its GPUs are then the best that it can do.
+    # The preferred size becomes the fewest nodes that reach the pod's GPUs.
     smallest = min(map(len, found.sets))
     return Hints(near, found.preferred_size + len(near[0]) - smallest) if near else found
 

@@ -1,4 +1,4 @@
-"""Granting a container its memory. A refusal leaves the books, and any earlier grant, as they were."""
+"""Allocating a container's memory. A refusal leaves the state, and any earlier allocation, unchanged."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def allocate(state: NodeState, request: Request) -> Outcome:
         return Outcome(state, stored, is_new=False)
     if stored:
         entry = replace(entry, knobs=entry.knobs | stored.knobs)
-    if request.speaks_for_pod(state):
+    if request.holds_pod_charge(state):
         entry = _bind(state, request, entry)
         if held and entry.role is Role.POD:
             return _store(
@@ -84,7 +84,7 @@ def _bind(state: NodeState, request: Request, entry: Entry) -> Entry:
 
 def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outcome:
     before = entries_of(state, pod)
-    # The pod's own entry has served once a container takes over whatever it holds.
+    # A pod-scope entry is dropped once a container's entry has taken over whatever it held.
     kept = {n: e for n, e in before.items() if e.role is not Role.POD or (e.charges and not entry.charges)}
     if (entries := kept | {container: entry}) == before:
         return Outcome(state, entry)
@@ -93,6 +93,6 @@ def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outco
         and sum(len(found.qrm) for found in state.of(QRM).values()) >= MOST_CONTAINERS
     ):
         raise NoRoom(
-            f"the books hold {MOST_CONTAINERS} containers, which is the limit. The caller must remove pods."
+            f"QRM has {MOST_CONTAINERS} containers, which is the limit. The caller must remove pods."
         )
     return Outcome(state.with_allocation(Allocation.of_qrm(pod, entries)), entry)

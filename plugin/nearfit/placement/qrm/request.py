@@ -1,4 +1,4 @@
-"""A caller's request, checked."""
+"""A request from QRM's caller, validated."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Request:
     entry: Entry
     """What would be stored, with the container's own request as its quantity."""
     total: int
-    """The pod's request."""
+    """The bytes that the whole pod requests."""
     hint: frozenset[NumaId] = frozenset()
     resizing: bool = False
     debug: bool = False
@@ -46,8 +46,8 @@ class Request:
         if self.resizing and entry.level in (Level.DEDICATED, Level.RECLAIMED):
             raise Unsupported(f"a {entry.level} pod cannot be resized in place. Create it again.")
 
-    def speaks_for_pod(self, state: NodeState) -> bool:
-        """Whether it is the one to hold a bound pod's charge. A second main container is not."""
+    def holds_pod_charge(self, state: NodeState) -> bool:
+        """Whether this container holds a bound pod's charge. A second main container does not."""
         if not self.entry.is_bound or self.entry.role is Role.SIDECAR:
             return False
         name, held = holder(entries_of(state, self.pod)) or (self.container, self.entry)
@@ -57,9 +57,9 @@ class Request:
         """The pod's charge so far, which a resize needs."""
         found = holder(entries_of(state, self.pod))
         if self.resizing and not found:
-            raise Unsupported(f"container {quote(self.container)} has no grant that could be resized")
+            raise Unsupported(f"container {quote(self.container)} has no allocation that could be resized")
         return found[1] if found else None
 
     def others(self, state: NodeState) -> NodeState:
-        """The books without anything of this pod's, through either API."""
+        """The state without this pod's allocations, from any API."""
         return state.without([self.pod]) if self.pod in state.numa_pins else state

@@ -21,7 +21,7 @@ def bound_pods(state: NodeState) -> dict[PodUid, Entry]:
 
 
 class Sets:
-    """For one state of the books."""
+    """The NUMA nodes of QRM's containers, in one state of the node."""
 
     def __init__(self, state: NodeState) -> None:
         self._state = state
@@ -42,7 +42,7 @@ class Sets:
         return nodes | ((self._cpuless if incomplete else self._cpuless & known) - forbidden)
 
     def of(self, pod: PodUid, entry: Entry) -> Nodes:
-        """Its host memory."""
+        """The NUMA nodes of the container's host memory."""
         if entry.is_bound:
             found = holder(entries_of(self._state, pod))
             return frozenset(found[1].charges if found else ())
@@ -55,6 +55,6 @@ class Sets:
 
 
 def allocatable(state: NodeState) -> dict[NumaId, int]:
-    """What QRM has to give out or has given, on each node with CPUs."""
+    """The bytes that QRM has allocated or still could, on each NUMA node with CPUs."""
     given = state.by_node(entry.charges for entry in bound_pods(state).values())
     return {node.id: state.numa_free[node.id] + given[node.id] for node in state.machine.numa if node.cpus}

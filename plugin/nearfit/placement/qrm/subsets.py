@@ -14,7 +14,7 @@ MOST_HINTS = 256
 
 
 def covering(nodes: Sequence[NumaId], free: Mapping[NumaId, int], size: int, need: int) -> Iterator[Subset]:
-    """In lexicographic order. No branch is entered that yields nothing."""
+    """The subsets of this size that hold `need`, in lexicographic order. It enters no fruitless branch."""
     sizes = [free[node] for node in nodes]
     most = [[0, *accumulate(sorted(sizes[start:], reverse=True))] for start in range(len(nodes) + 1)]
     stack: list[tuple[Subset, int, int]] = [((), 0, need)]
@@ -35,7 +35,7 @@ def covering(nodes: Sequence[NumaId], free: Mapping[NumaId, int], size: int, nee
 def subsets(
     machine: Machine, free: Mapping[NumaId, int], need: int, sizes: range, per_socket: int
 ) -> list[Subset]:
-    """By size, then lexicographic. One that a socket could hold stays within one."""
+    """Sorted by size, then lexicographically. A subset that one socket could hold stays within a socket."""
     sockets: dict[int, list[NumaId]] = {}
     for node in sorted(free):
         sockets.setdefault(machine.node[node].socket, []).append(node)
@@ -58,7 +58,7 @@ def _best(
     groups: list[list[NumaId]],
     first: list[Subset],
 ) -> list[Subset]:
-    """Each node leads one: the first in order have only low nodes, and a GPU may be on a high one."""
+    """Adds a subset around each node, because the first subsets in order leave out high-numbered nodes."""
     close: list[Subset] = []
     for group in groups:
         useful = [node for node in group if free[node]]

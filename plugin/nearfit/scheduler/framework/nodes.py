@@ -10,7 +10,7 @@ from nearfit.model.request import InvalidRequest, PodRequest
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.placement.fit import Refusal, place
-from nearfit.placement.links import best_set, loneliest_first
+from nearfit.placement.links import best_set, least_linked_first
 from nearfit.scheduler.framework.affinity import Taint
 from nearfit.scheduler.framework.pods import Pod
 
@@ -102,7 +102,7 @@ class View:
             return held.whole_gpus
         pool = (gpu for gpu in state.machine.gpus if count and gpu.pool is Pool.WHOLE and not gpu.unavailable)
         free = [gpu.uuid for gpu in pool if gpu.uuid not in state.held_whole]
-        return best_set(state.machine.links, loneliest_first(state.machine.links, free), count)
+        return best_set(state.machine.links, least_linked_first(state.machine.links, free), count)
 
     def fit(self, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
         """By the node's own rule. None for a pod that asks it for nothing."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT
-from nearfit.placement.host_memory import worth_taking
+from nearfit.placement.host_memory import usable_free_memory
 from nearfit.scheduler.framework.affinity import Affinity
 from nearfit.scheduler.framework.effort import Progress
 from nearfit.scheduler.framework.nodes import View
@@ -145,7 +145,7 @@ class Table:
         if before is None or (before.node.labels, before.node.taints) != (node.labels, node.taints):
             for affinity, mask in self._admitting.items():
                 mask[column] = _admits(view, affinity)
-        host = worth_taking(state)
+        host = usable_free_memory(state)
         host_total, rows = sum(host.values()) // GIB, [(0, 0, 0, 0, 0, 0)] * len(self.size)
         for row, gpu in enumerate(machine.gpus):
             if gpu.pool is Pool.SLICES and not gpu.unavailable and not state.unaccounted:

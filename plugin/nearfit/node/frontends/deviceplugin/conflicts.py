@@ -1,4 +1,4 @@
-"""Noticing another plugin that sells this node's GPUs.
+"""Detecting another plugin that advertises this node's GPUs.
 
 We never call it: NVIDIA's plugin gives each health event to just one of its watchers.
 """
@@ -22,7 +22,7 @@ from nearfit.node.frontends.deviceplugin.dra_driver import DRIVER, DraDriver
 from nearfit.runtime.tasks import TaskRunner
 
 _KNOWN_SOCKET = re.compile(r"nvidia.?(gpu|mig)|vgpu|gpushare", re.IGNORECASE)
-# A restarting kubelet deletes the rival's socket too, and it takes a moment to make another.
+# A restarting kubelet deletes the other plugin's socket too, and it takes a moment to make a new one.
 _LINGER_SECONDS = 15
 
 
@@ -82,12 +82,12 @@ class ConflictDetector:
         try:
             advertised = _advertised_by_others(machine, checkpoint, self._listed)
         except NearfitError:
-            advertised = {}  # The sockets' names still tell.
+            advertised = {}  # The sockets' names can still reveal a known plugin.
         gpus = frozenset().union(*advertised.values()) or frozenset(machine.gpu)
         for name in sockets:
             if _KNOWN_SOCKET.search(name) and (pid := listener(self._directory / name)) is not None:
                 return Conflict(f"{self._process(pid)}on {quote(name)}", gpus, "nvidia" in name.lower())
-        # An unknown plugin shows by the UUIDs in its IDs, for as long as any other plugin is there.
+        # An unknown plugin is detected by GPU UUIDs in its device IDs, while any other socket is live.
         if advertised and any(listener(self._directory / name) is not None for name in sockets):
             return Conflict(f"serving {quote(min(advertised))}", gpus, names.WHOLE_GPU in advertised)
         return None

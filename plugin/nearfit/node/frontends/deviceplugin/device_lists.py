@@ -1,7 +1,7 @@
 """The device lists: which IDs each resource has, and which of them are healthy.
 
 A counted resource's IDs are interchangeable, so none belongs to a GPU. Health only keeps the count
-right, and must never fall on an ID that a pod on a sound GPU holds: the next kubelet restart would
+right, and must never fall on an ID that a pod on a healthy GPU holds: the next kubelet restart would
 fail that pod.
 """
 
@@ -18,7 +18,7 @@ from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, NumaId, PodUid
 
 LARGEST_LIST = 4 * MIB
-"""The kubelet drops the stream at a longer message."""
+"""The kubelet drops the stream if a message is longer than this."""
 
 
 class Item(NamedTuple):
@@ -34,7 +34,7 @@ class DeviceList:
     items: Mapping[str, Item]
     links: Links = field(default_factory=dict)
     contested: bool = False
-    """Another plugin may own the name, and a list from us would replace its own."""
+    """Another plugin may own the resource's name, and a list from us would replace that plugin's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Holders:
             yield from ((pod, self.checkpoint.devices(pod)) for pod in self.checkpoint.pods)
 
     def whole_ids(self) -> set[str]:
-        """Those of live pods, including pods that wait for their GPU."""
+        """The IDs of nvidia.com/gpu that live pods hold, including pods that wait for their GPU."""
         entries = self.checkpoint.uncounted if self.checkpoint else ()
         whole = (ids for pod, _, resource, ids in entries if resource == names.WHOLE_GPU and pod in self.live)
         return set().union(*whole)
@@ -86,7 +86,7 @@ def _whole(gpu: Gpu, machine: Machine, *, is_held: bool) -> Item:
 
 
 def _units(resource: str, gpus: Iterable[Gpu]) -> int:
-    # A container spreads over a GPU only with a GiB on it, so that many counts never run out first.
+    # A container needs at least 1 GiB of each of its GPUs, so one count for each GiB is always enough.
     per_gpu = (WHOLE_PERCENT if resource == names.GPU_PERCENT else gpu.allocatable // GIB for gpu in gpus)
     return sum(per_gpu)
 
@@ -106,7 +106,7 @@ def _sizes(resource: str, state: NodeState) -> tuple[int, int]:
 
 
 def encoded_size(prefix: str, count: int) -> int:
-    """The bytes in a list of so many IDs, all unhealthy, which is the longer word."""
+    """The size in bytes of a list of this many IDs, at its longest: when all say "Unhealthy"."""
     digits = count + sum(count - 10**n for n in range(1, len(str(count))))
     return count * (6 + len(f"{prefix}-") + len("Unhealthy")) + digits
 
@@ -126,8 +126,8 @@ def _refuse_oversize(resource: str, total: int) -> None:
 def _counted(resource: str, state: NodeState, holders: Holders) -> dict[str, Item]:
     total, usable = _sizes(resource, state)
     _refuse_oversize(resource, total)
-    sound: set[str] = set()
-    broken: set[str] = set()
+    on_healthy_gpus: set[str] = set()
+    on_unhealthy_gpus: set[str] = set()
     # When only some of the other IDs can be healthy, a pod that is yet to start needs its own. Those of
     # an ended pod come last: a kubelet that has just restarted still counts them as taken.
     rank: dict[str, int] = {}
@@ -142,25 +142,26 @@ def _counted(resource: str, state: NodeState, holders: Holders) -> dict[str, Ite
             if not allocation and pod not in holders.live and not expected:
                 rank |= dict.fromkeys(ids, 1 if pod in holders.once_live else -1)
                 continue
-            sick, cordoned = _out_of_use(resource, len(ids), slices.get(container), state.machine)
-            broken.update(ids[:sick])
-            on_cordoned += len(set(ids[sick : sick + cordoned]) - sound)
-            sound.update(ids[sick:])
+            unhealthy, cordoned = _out_of_use(resource, len(ids), slices.get(container), state.machine)
+            on_unhealthy_gpus.update(ids[:unhealthy])
+            on_cordoned += len(set(ids[unhealthy : unhealthy + cordoned]) - on_healthy_gpus)
+            on_healthy_gpus.update(ids[unhealthy:])
     every = [f"{names.ID_PREFIX[resource]}-{number}" for number in range(total)]
     free = sorted(
-        (id_ for id_ in every if id_ not in sound and id_ not in broken), key=lambda i: rank.get(i, 0)
+        (id_ for id_ in every if id_ not in on_healthy_gpus and id_ not in on_unhealthy_gpus),
+        key=lambda i: rank.get(i, 0),
     )
-    healthy = sound.union(free[: max(0, usable + on_cordoned - len(sound))])
-    every += sorted((sound | broken).difference(every))
+    healthy = on_healthy_gpus.union(free[: max(0, usable + on_cordoned - len(on_healthy_gpus))])
+    every += sorted((on_healthy_gpus | on_unhealthy_gpus).difference(every))
     return {id_: _HEALTHY if id_ in healthy else _UNHEALTHY for id_ in every}
 
 
 def _out_of_use(resource: str, count: int, held: DeviceShare | None, machine: Machine) -> tuple[int, int]:
-    """How many of a container's IDs stand for broken GPUs, and how many for others not on offer."""
+    """How many of a container's IDs stand for unhealthy GPUs, and how many for other unavailable ones."""
     if held is None or resource == names.NUMA_MEMORY:
         return 0, 0
     gpus = [machine.gpu.get(uuid) for uuid in held.gpus]
-    sick = sum(gpu is not None and bool(gpu.fault) for gpu in gpus)
+    unhealthy = sum(gpu is not None and bool(gpu.fault) for gpu in gpus)
     usable = sum(gpu is not None and gpu.pool is Pool.SLICES and not gpu.unavailable for gpu in gpus)
     each = count // len(gpus)
-    return sick * each, (len(gpus) - sick - usable) * each
+    return unhealthy * each, (len(gpus) - unhealthy - usable) * each

@@ -52,7 +52,7 @@ class DraDriver:
         self._advertised: set[str] = set()
 
     def gpus(self, machine: Machine) -> frozenset[GpuUuid]:
-        """Those that it advertises, or all of them for as long as its ResourceSlices do not tell."""
+        """The GPUs that the driver advertises, or all GPUs while its ResourceSlices do not say which."""
         if not machine.gpus or not (self._is_registered() or self._has_running_pods()):
             self._advertised = set()
             return frozenset()
@@ -61,7 +61,7 @@ class DraDriver:
             self._slices.start(self._tasks)
         if (uuids := self._slices.uuids() if self._slices else None) is None:
             return frozenset(machine.gpu)
-        # A GPU that leaves the slices may still be claimed, and the kubelet deletes a stopped driver's.
+        # A GPU that leaves the slices may still be claimed. The kubelet deletes a stopped driver's slices.
         self._advertised |= uuids
         return frozenset(uuid for uuid in machine.gpu if uuid in self._advertised or not self._advertised)
 

@@ -49,7 +49,7 @@ class Endpoint:
         self._wake.set()
 
     def set_active(self, active: bool) -> None:
-        """Inactive, it keeps its stream: ending that would make the kubelet drop the new owner."""
+        """An inactive endpoint keeps its stream: ending it would make the kubelet drop the new owner."""
         if active and not self._active:
             self._registrar.forget_kubelet()
             self.wake()
@@ -68,7 +68,7 @@ class Endpoint:
                 self._wake.clear()
                 settled = not self._active or await self._keep_registered()
                 try:
-                    # Not wait_for, which in Python 3.11 can swallow a cancellation.
+                    # asyncio.wait_for is avoided, because in Python 3.11 it can swallow a cancellation.
                     async with asyncio.timeout(_WATCH_EXPECTED_WITHIN if settled else pause):
                         await self._wake.wait()
                     pause = _FIRST_PAUSE
@@ -89,7 +89,7 @@ class Endpoint:
         return not registrar.failure
 
     async def _disconnect(self) -> None:
-        """Every stream that has ended by its return belongs to the old socket, and needs no answer."""
+        """Waits for the old socket's streams to end, so that their end does not cause a new registration."""
         await self._registrar.unbind()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_PAUSE):

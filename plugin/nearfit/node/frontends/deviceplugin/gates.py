@@ -60,7 +60,7 @@ class Gates:
         transaction.set_held_back(held_back)
 
     def open(self, state: NodeState, pods: KubeletPods) -> None:
-        """For allocations that are in the checkpoint already. It also removes the gates of ended pods."""
+        """Opens the gates of allocations that are in the checkpoint, and removes those of ended pods."""
         holders = state.of(WHOLE_GPUS)
         for pod, allocation in holders.items():
             # A CDI device must have an edit, and this one changes nothing.

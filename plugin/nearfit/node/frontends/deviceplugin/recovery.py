@@ -51,7 +51,7 @@ def clear_unaccounted(transaction: Transaction, pods: KubeletPods, log_root: Pat
             return True
         running = pods.cgroups[pod].running()
         known = [names.container(container_of(name), pod) for name in running]
-        # The sandbox has no name. CRI-O may run without one, so there nothing is taken for it.
+        # One unnamed cgroup is the sandbox, except under CRI-O, which may run a pod without one.
         sandboxes = 0 if any(name.startswith("crio") for name in running) else 1
         return known.count(None) > sandboxes or any(name in ours for _, name in filter(None, known))
 

@@ -1,4 +1,4 @@
-"""A pod's demand, from the IDs that the kubelet gave it and, if there is one, the API server."""
+"""A pod's request, from the device IDs that the kubelet gave it and, if there is one, the API server."""
 
 from nearfit.kube.pods import NodePods
 from nearfit.kubelet.device_checkpoint import PodDevices
@@ -20,7 +20,7 @@ class NotSeenYet(NearfitError):
         )
         return cls(
             f"waiting to read the pod's annotations: the API server {cause}. "
-            "Check nearfit's NODE_NAME and rights, or run it with --api-server=none."
+            "Check nearfit's NODE_NAME and RBAC, or run it with --api-server=none."
         )
 
 

@@ -18,11 +18,11 @@ from nearfit.node.frontends.deviceplugin.requests import NotSeenYet
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
 from nearfit.node.frontends.deviceplugin.slices import Refused
 from nearfit.node.frontends.deviceplugin.whole_admission import Admission, OutOfUse, WholeGpuSnapshot
-from nearfit.placement.links import best_set, loneliest_first
+from nearfit.placement.links import best_set, least_linked_first
 
 Prepare = Callable[[frozenset[str]], Awaitable[None]]
 
-# These add up to 13 s of the kubelet's 30.
+# These add up to 13 s. The kubelet waits 30 s for PreStartContainer.
 _PAUSES_FOR_API_SERVER = [0.00625 * 2**n for n in range(11)]
 _PATIENCE_FOR_CGROUPS = 1
 
@@ -159,7 +159,7 @@ class CountedServicer(Servicer):
 
 
 class WholeServicer(Servicer):
-    """The kubelet chooses and remembers these, so their containers restart even while we are down."""
+    """The kubelet chooses and remembers whole GPUs, so their containers restart even while we are down."""
 
     options = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
@@ -177,7 +177,7 @@ class WholeServicer(Servicer):
         snapshot, offered = self._snapshot(), set(available)
         in_order = [GpuUuid(id_) for id_ in self.device_list.items if id_ in offered]
         occupied = await _occupied(snapshot, in_order)
-        candidates = loneliest_first(self.device_list.links, in_order)
+        candidates = least_linked_first(self.device_list.links, in_order)
         usable = [uuid for uuid in candidates if self._is_usable(uuid, snapshot) or uuid in required]
         free = [uuid for uuid in usable if uuid not in occupied or uuid in required]
         idle = [uuid for uuid in free if uuid not in snapshot.used or uuid in required]
@@ -203,7 +203,7 @@ class WholeServicer(Servicer):
 
 
 async def _occupied(snapshot: WholeGpuSnapshot, uuids: Collection[GpuUuid]) -> Mapping[str, PodUid]:
-    """Usually the last holder has only just ended, and no reconciliation has seen that yet."""
+    """Reads the cgroups, since the last holder has usually just ended, after the last reconciliation."""
     last: dict[str, PodUid] = {
         uuid: min(snapshot.holders[uuid]) for uuid in uuids if uuid in snapshot.holders
     }

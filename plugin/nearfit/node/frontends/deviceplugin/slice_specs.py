@@ -1,4 +1,4 @@
-"""Our CDI specs: how a grant reaches its containers, and a second record from which to rebuild it."""
+"""The CDI specs of slices: how an allocation reaches its containers, and a record to rebuild it from."""
 
 import contextlib
 import re
@@ -63,7 +63,7 @@ class SliceSpecs:
         self._path(pod).unlink(missing_ok=True)
 
     def write(self, allocation: Allocation, devices: PodDevices, machine: Machine) -> None:
-        """A container has a name for each resource. The first carries its edits; all must resolve."""
+        """A container has a CDI name for each resource. The first carries its edits, and all must resolve."""
         if not machine.lists(allocation.loads):
             if self._path(allocation.pod).exists():
                 return
@@ -105,7 +105,7 @@ class SliceSpecs:
             raise NearfitError(f"waiting for the toolkit. {error}") from None
 
     def read(self, pod: PodUid, devices: PodDevices) -> Allocation | None:
-        """The grant that a spec was written for. None if the spec is damaged."""
+        """The allocation that a spec was written for. None if the spec is damaged."""
         containers: dict[str, str] = {}
         for container, held in devices.items():
             with contextlib.suppress(NearfitError):

@@ -15,9 +15,9 @@ from nearfit.node.frontends.deviceplugin.gates import GATE_KIND
 from nearfit.node.frontends.deviceplugin.kubelet_pods import KubeletPods
 from nearfit.node.frontends.deviceplugin.whole_specs import Defined, whole_cdi_name
 
-# The kubelet asks for all of a pod's containers in a row, and no pod is replaced so quickly.
+# Two calls this close together are for the containers of one pod. No pod is replaced so quickly.
 _SAME_POD_SECONDS = 0.5
-# By then a pod that was admitted has its cgroup, and so has been seen.
+# After this long, an admitted pod has its cgroup, so a reconciliation will have seen it.
 _SEEN_SECONDS = 5
 
 
@@ -32,10 +32,10 @@ class WholeGpuSnapshot:
     taken: float = 0
     defined: Defined = field(default_factory=Defined)
     offered: frozenset[GpuUuid] = frozenset()
-    """Other GPUs are listed only for as long as a pod holds them."""
+    """The GPUs in the whole pool. Other GPUs are listed only for as long as a pod holds them."""
     holders: Mapping[GpuUuid, Mapping[PodUid, PodCgroup]] = field(default_factory=dict)
     used: frozenset[GpuUuid] = frozenset()
-    """Their memory is in use with no allocation."""
+    """The GPUs whose memory is in use with no allocation."""
 
     @classmethod
     def of(
@@ -53,7 +53,7 @@ class WholeGpuSnapshot:
         return cls(taken, defined, offered, holders, frozenset(state.unallocated_use))
 
     def occupied(self, uuids: Collection[str]) -> dict[str, PodUid]:
-        """Those whose last holder still has processes. It reads cgroups, so it is not for the event loop."""
+        """The GPUs whose last holder still has processes. It reads cgroups, so keep it off the loop."""
         return {
             uuid: pod
             for uuid, pods in self.holders.items()
@@ -96,7 +96,7 @@ class Admission:
         return [*shared, f"{GATE_KIND}=waiting-for-its-gpu-{secrets.token_hex(8)}"] if must_wait else shared
 
     def _has_unseen_holder(self, snapshot: WholeGpuSnapshot, uuid: GpuUuid, now: float) -> bool:
-        """Reconciliation may be behind, as when the disk is slow."""
+        """Whether the GPU went to a pod that reconciliation has yet to see, as when the disk is slow."""
         last = self._last.get(uuid)
         return (
             last is not None

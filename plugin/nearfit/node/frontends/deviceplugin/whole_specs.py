@@ -1,4 +1,4 @@
-"""The CDI names of whole GPUs. Every pod shares them, so its containers restart while we are down."""
+"""The CDI names of whole GPUs. They belong to no pod, so containers can restart while we are down."""
 
 import contextlib
 from collections.abc import Mapping, Sequence, Set
@@ -18,7 +18,7 @@ from nearfit.node.frontends.deviceplugin.slice_specs import GPU_PERCENT
 
 # NVIDIA's plugin uses this kind, and the kubelet replays a pod's old reply after a change of plugin.
 _KIND = "k8s.device-plugin.nvidia.com/gpu"
-# Under that plugin's own file name, our spec is replaced if the node goes back to it.
+# If the node goes back to NVIDIA's plugin, that plugin overwrites a spec of this name.
 _NVIDIAS_FILE = "k8s.device-plugin.nvidia.com-gpu.json"
 
 
@@ -51,7 +51,7 @@ class WholeSpecs:
         return self.defined.obstacles.get(uuid)
 
     def define(self, machine: Machine, state: NodeState, held: Set[str], *, contested: bool) -> None:
-        """Those still held count too: their containers may restart after the settings have changed."""
+        """GPUs in `held` are defined too, since their containers may restart after the settings change."""
         survey = self._delivery.survey
         gpus = [gpu for gpu in machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
         asked_for = "cdi-cri" in self._settings.device_list_strategy
@@ -92,7 +92,7 @@ class WholeSpecs:
     def nvidias_specs(
         self, gpus: Sequence[Gpu], *, contested: bool
     ) -> tuple[dict[Path, cdi.Spec], dict[Path, str]]:
-        """Those that stay, and why each of them that is stale must not be used."""
+        """The specs of NVIDIA's plugin that stay, and for each that is stale, why it must not be used."""
         theirs, stale = {}, {}
         for path, spec in self._delivery.specs.of_kind(_KIND).items():
             if _is_ours(spec):

@@ -30,7 +30,7 @@ _SETTLED_PAUSE, _UNSETTLED_PAUSE = 5.0, 0.25
 
 
 def katalyst_serves(settings: QrmSettings) -> bool:
-    """It listens where a caller watches, which is beside the directory of that caller's kubelet.sock."""
+    """Katalyst's plugin listens in a caller's watched directory, which is a sibling of ours."""
     directories = {settings.qrm_dir, *(settings.qrm_dir.parent / name for name in _WATCHED)}
     return any(listener(directory / _KATALYSTS_SOCKET) is not None for directory in directories)
 
@@ -69,7 +69,7 @@ class QrmFrontend(Frontend):
         return [self._obstacle] if self._obstacle else [] if is_in_use else [self._main.not_ready_reason]
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Runs until it is cancelled."""
         watching = asyncio.create_task(watch_sockets(self._main.directory, self._wake.set))
         try:
             while True:

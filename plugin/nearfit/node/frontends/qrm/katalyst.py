@@ -1,4 +1,4 @@
-"""Importing the grants in Katalyst's memory_plugin_state. That file is only ever read."""
+"""Importing the allocations in Katalyst's memory_plugin_state. We never write that file."""
 
 import hashlib
 import logging

@@ -80,7 +80,7 @@ def checksum(state: State) -> int:
 
 
 def _struct(*fields: tuple[str, str, object]) -> str:
-    """Each has a name, a type and a value. One that this layout lacks is UNSET."""
+    """Each field has a name, a type and a value. The value is UNSET if this layout lacks the field."""
     return (
         "{" + " ".join(f"{name}:({kind}){value}" for name, kind, value in fields if value is not UNSET) + "}"
     )

@@ -1,4 +1,4 @@
-"""What happens to QRM's entries without a call: they follow their pods' specs, and end with their pods."""
+"""Keeps QRM's allocations current between calls: they follow their pods' specs, and end with their pods."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ class QrmReconciler(Frontend):
         """The nodes with no CPUs that a cgroup above the pods does not allow. Any thread may read it."""
 
     def renew(self, pod: PodUid) -> None:
-        """The caller has asked for it, so its grace starts again. A static pod returns with its old UID."""
+        """Restarts the grace of a pod that the caller asked for. A static pod returns with its old UID."""
         self._missing_since.pop(pod, None)
 
     def sync(self, transaction: Transaction, pods: PodSnapshot) -> None:
@@ -71,7 +71,7 @@ def _forbidden(state: NodeState, pods: PodSnapshot) -> frozenset[NumaId]:
 
 
 def _is_missing(uid: PodUid, pods: PodSnapshot) -> bool:
-    """A pod is granted before it has a cgroup, and keeps one after the API server has let it go."""
+    """A pod gets its allocation before it has a cgroup, and keeps its cgroup after its object is deleted."""
     if uid in pods.cgroups:
         return False
     if pods.api is None:
@@ -84,7 +84,7 @@ def _resized(container: str, entry: Entry, requests: Mapping[str, int]) -> Entry
     if not entry.is_bound:
         size = requests.get(container, entry.quantity)
         return replace(entry, quantity=size) if 0 <= size <= LARGEST_QUANTITY else entry
-    # Growing needs room, which only a call can be refused.
+    # We only shrink here. Growing needs room, and only a call can be refused for the lack of it.
     total = sum(requests.values())
     if (
         len(entry.charges) == 1

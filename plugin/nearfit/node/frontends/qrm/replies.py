@@ -1,4 +1,4 @@
-"""From the books to the caller's messages."""
+"""Turns the node's state into replies for QRM's caller."""
 
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ def _echo(kind: Any, message: Message, read: Read) -> Any:
 
 def hints_reply(kind: type[_Reply], message: Message, read: Read, hints: Hints | None) -> _Reply:
     reply = _echo(kind, message, read)
-    # Merely reading the entry would make it, and an empty one means that nothing fits.
+    # Merely reading a protobuf map's entry would create it, and an empty one means that nothing fits.
     if hints:
         add = reply.resource_hints[MEMORY].hints.add
         for nodes in hints.sets:

@@ -1,4 +1,4 @@
-"""From a caller's message, with its raw labels and annotations, to a request."""
+"""Turns a caller's message, with its raw labels and annotations, into a validated request."""
 
 import json
 import logging
@@ -36,7 +36,7 @@ class Read(NamedTuple):
     request: Request
     labels: dict[str, str]
     annotations: dict[str, str]
-    """These two are what the reply carries."""
+    """The reply echoes these labels and annotations."""
 
 
 class Reader:
@@ -145,7 +145,7 @@ def _pod_total(text: str) -> int:
 
 @lru_cache(maxsize=64)
 def _enhancement(key: str, text: str) -> dict[str, str]:
-    """What is wrong with it is logged, as in Katalyst, and the cache makes that once."""
+    """A malformed value is logged and skipped, as in Katalyst. The cache keeps that to one log line."""
     found = _object(text)
     # Half of a surrogate pair is valid JSON, and cannot be sent back.
     good = {k: v for k, v in (found or {}).items() if isinstance(v, str) and (k + v).isprintable()}

@@ -1,4 +1,4 @@
-"""The QRM caller's calls. Those that change nothing read a snapshot, and never wait for the keeper."""
+"""The QRM caller's calls. Those that change nothing read a snapshot, and never wait for the manager."""
 
 import asyncio
 import time
@@ -109,7 +109,7 @@ class QrmServicer(Metered):
     ) -> api.GetTopologyAwareResourcesResponse:
         pod, container = PodUid(message.pod_uid), message.container_name
         if not (entry := entries_of(self._manager.state, pod).get(container)):
-            raise Unknown(f"container {quote(container)} of pod {quote(pod)} has no grant")
+            raise Unknown(f"container {quote(container)} of pod {quote(pod)} has no allocation")
         return replies.container_resources(pod, container, entry)
 
     @call
@@ -147,8 +147,8 @@ class QrmServicer(Metered):
         return await self._manager.call(lambda: self._manager.update(change))
 
     async def _slices_of(self, request: Request) -> PodRequest | None:
-        """A request tells only of memory. The caller may have heard of the pod a moment before we do."""
-        if self._pods is None or not request.speaks_for_pod(self._manager.state):
+        """The pod's request for slices, from the API server, which may hear of it after the caller does."""
+        if self._pods is None or not request.holds_pod_charge(self._manager.state):
             return None
         for pause in _PAUSES_FOR_API_SERVER:
             if self._pods.is_current and not self._pods.get(request.pod):
