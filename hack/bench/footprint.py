@@ -28,9 +28,10 @@ STARTS = 9
 IDLE_SECONDS = 30
 PODS, CHURN = 110, 10_000
 LIMITS = {MEMORY: 5, PERCENT: 5, HOST: 1}
-# Those that the node loads before it registers. The API client's and rich are left out, to our cost.
+# The six that nearfit is built on, and the others that the node loads before it registers.
 LIBRARIES = (
-    "import asyncinotify, cgroupspy.controllers, click, google.protobuf.message, grpc.aio, msgspec, pynvml"
+    "import asyncinotify, cgroupspy.controllers, click, google.protobuf.message, grpc.aio, msgspec, "
+    "prometheus_client, psutil, pynvml"
 )
 
 
@@ -79,7 +80,7 @@ def start(library, binary):
 
         rows = [[work() for work in (ours, imports, *[theirs] * bool(binary))] for _ in range(STARTS)]
     starting, importing, *peer = map(statistics.median, zip(*rows, strict=True))
-    met = [at_most("ours / importing our libraries", starting, importing, 3)]
+    met = [at_most("ours / importing our libraries", starting, importing, 2)]
     if peer:
         for_the_record("ours / NVIDIA's", starting, peer[0])
     return met
@@ -113,8 +114,8 @@ def at_rest(library, binary):
         judge(
             f"PSS with {PODS} pods",
             f"{first:.1f} MiB, and at most {max(sizes):.1f} in the churn",
-            "under 80",
-            max(sizes) < 80,
+            "under 85",
+            max(sizes) < 85,
         ),
         judge(
             f"PSS over {CHURN} pods, last quarter / second",

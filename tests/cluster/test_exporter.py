@@ -1,7 +1,5 @@
 """The exporter and the limits, with real pods."""
 
-import time
-
 import pytest
 
 from tests.support.cluster import container, kubectl, pod
@@ -71,7 +69,8 @@ def test_an_overrun_is_an_event_and_an_eviction_only_if_opted_in_and_within_budg
     kubectl("create", "pdb", "guard", "--selector=job=guarded", "--min-available=1")
     lab.node.kill()
     lab.start_node(evict_overruns="true")
-    time.sleep(4)
+    lab.node.reconciles(4)
+    lab.node.wait_for_more(4, "gpu_samples_total", "gpu")
     assert not any("deletionTimestamp" in found["metadata"] for found in lab.pods().values())
     assert len(lab.pods()) == 3
 

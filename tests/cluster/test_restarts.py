@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -89,7 +88,7 @@ def test_an_upgrade_hands_the_node_over_with_one_writer(lab, tmp_path):
         assert old.kill(signal.SIGTERM) == 0
 
     eventually(new.is_ready)
-    time.sleep(1)
+    new.reconciles(1)
     lab.wait_for_allocatable({MEMORY: 158})
     lab.run(pod("after", container({MEMORY: 20})))
     assert len(new.status()["grants"]) == 3
@@ -106,5 +105,5 @@ def test_it_registers_again_when_its_sockets_are_deleted(lab):
     eventually(lambda: lab.node.log.read_text().count("registered") >= 8 and lab.node.is_ready())
     lab.run(pod("after", container({MEMORY: 20, HOST: 1})))
     settled = lab.node.log.read_text().count("registered")
-    time.sleep(2)
+    lab.node.reconciles(2)
     assert lab.node.log.read_text().count("registered") == settled

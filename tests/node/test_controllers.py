@@ -138,9 +138,10 @@ def test_without_the_right_to_label_it_warns_and_serves(rig, api):
 
 
 def test_opted_out_it_writes_no_label_and_evicts_nobody(api):
-    api.start_node(node_labels="false", publish_books="false")
+    node = api.start_node(node_labels="false", publish_books="false")
     api.run("waiter", {MEMORY: 100})
-    time.sleep(2.5)
+    eventually(lambda: reasons(api, "waiter") == ["WaitingForGrant"])
+    node.reconciles(2)
     assert {word for word, _ in api.writes} == {"events"}
 
 
@@ -170,7 +171,7 @@ def test_while_the_api_server_is_away_it_is_not_ready_and_no_clock_runs(rig, api
     api.fail(503)
     eventually(lambda: "HTTP 503" in node.probe("/readyz"))
     rig.kubelet.start_containers(steady)
-    time.sleep(4)
+    node.reconciles(4)
     assert not any("eviction" in word for word, _ in api.writes)
 
     api.fail(None)
@@ -196,9 +197,19 @@ def test_each_json_line_is_one_record_with_its_fields(rig):
     records = [json.loads(line) for line in node.log.read_text().splitlines()]
 
     [placed] = [record for record in records if record.get("event") == "Placed"]
-    assert (placed["level"], placed["pod_uid"]) == ("info", pod.uid)
+    assert (placed["level"], placed["pod"], placed["pod_uid"]) == ("info", "default/a", pod.uid)
     assert abs(datetime.fromisoformat(placed["time"]).timestamp() - time.time()) < 60
     assert MEMORY in {record.get("resource") for record in records}
+
+
+def test_the_log_names_a_pod_by_namespace_and_name_even_after_it_has_gone(rig):
+    node = rig.start()
+    pod = rig.run("trainer", {MEMORY: 10, HOST: 1})
+    rig.kubelet.delete(pod)
+
+    eventually(lambda: "released the allocation of pod default/trainer" in node.log.read_text())
+    assert "pod default/trainer is allocated 10 GiB" in node.log.read_text()
+    assert pod.uid not in node.log.read_text()
 
 
 def test_a_failed_start_is_json_too(rig):

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import time
 import urllib.error
 
 import grpc
@@ -166,7 +165,7 @@ def test_an_unchanged_list_is_sent_once(rig):
     rig.start()
     first = rig.kubelet.plugins[MEMORY].devices
     rig.run("a", {MEMORY: 10})
-    time.sleep(2.5)
+    rig.node.reconciles(2)
     assert rig.kubelet.plugins[MEMORY].devices is first
 
 
@@ -232,7 +231,7 @@ def test_each_registration_has_a_new_socket_and_ending_the_old_stream_causes_no_
         disturb(before := rig.kubelet.plugins[MEMORY])
         eventually(lambda old=before: rig.kubelet.plugins[MEMORY] is not old and rig.kubelet.healthy(MEMORY))
 
-    time.sleep(1.5)
+    rig.node.reconciles(1)
     assert len(set(sockets)) == len(sockets) == 1 + len(disturbances)
     assert [path.name for path in rig.host.plugins.glob("nearfit-gib-*")] == sockets[-1:]
     assert rig.node.is_ready()

@@ -61,7 +61,10 @@ def test_errors_hold_a_gpu_out_until_it_is_reset(rig, command, driver, sickness)
     rig.standin.describe(gpu(0, extra="sbe=9"), gpu(1, extra=sickness))
     getattr(rig, command)(quiet_period="100ms")
     eventually(lambda: health(rig) == [1, 0])
-    time.sleep(1.2)
+    # Twelve samples span that many quiet periods.
+    rig.node.wait_for_more(12, "gpu_samples_total", "gpu")
+    if command == "start":
+        rig.node.reconciles(1)
     assert health(rig) == [1, 0]
     rig.standin.describe(gpu(0), gpu(1))
     eventually(lambda: health(rig) == [1, 1])
@@ -72,7 +75,7 @@ def test_a_gpu_that_fell_off_the_bus_returns_as_soon_as_it_is_back(rig):
     rig.standin.also("xid gpu=1 code=79", "lost gpu=1")
     eventually(lambda: "is lost" in rig.node.status()["gpus"][1]["unavailable"])
     eventually(lambda: rig.node.series("gpu_xid_errors_total", "xid"))
-    time.sleep(1.2)
+    rig.node.reconciles(1)
     rig.standin.also()
     eventually(lambda: len(rig.kubelet.healthy(MEMORY)) == 158)
 
@@ -98,7 +101,7 @@ def test_a_flood_of_errors_stops_no_pod_and_fills_no_log(rig, tmp_path, flood):
     rig.start({"NVML_STANDIN_LOG": str(calls)})
     began = time.monotonic()
     rig.standin.describe(*flood)
-    time.sleep(2)
+    rig.node.reconciles(2)
 
     assert gpus_of(rig.run("a", {MEMORY: 79})) == [0]
     assert health(rig) == [1, 1]

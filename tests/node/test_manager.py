@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import pytest
 
@@ -14,6 +13,7 @@ from nearfit.node.frontends.deviceplugin.slices import Refused
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
+from tests.support.waiting import eventually
 
 
 def refused(desk, name, limits, match):
@@ -293,11 +293,9 @@ def test_a_failed_handover_is_no_longer_warned_of_once_the_container_starts(desk
     assert desk.warnings() == ""
 
 
-def test_a_directory_that_was_long_still_is_listed_again_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_COARSEST_TIME", 0.05)
+def test_a_directory_that_was_long_still_is_listed_again_when_it_changes(tmp_path):
     listing = files.Listing(tmp_path)
-    time.sleep(0.1)
-    assert listing.names() is listing.names()
+    eventually(lambda: listing.names() is listing.names())
     for name in "abc":
         (tmp_path / name).touch()
         assert name in listing.names()

@@ -171,7 +171,7 @@ def test_one_write_for_each_change_and_none_otherwise(rig):
         caller.reconcile()
     caller.remove("a")
     caller.remove("a")
-    time.sleep(2.5)
+    rig.node.reconciles(2)
     assert writes() - before == 3
 
 
@@ -182,7 +182,7 @@ def test_a_pod_that_nobody_removed_ends_once_neither_source_knows_it(rig, api_se
     api_server.fail(503)
     for pod in (running, "starting", "residual"):
         caller.admit(pod, 1, BOUND)
-    time.sleep(3.5)
+    rig.node.reconciles(3)
     assert len(caller.reconcile()) == 3, "without the API server, nothing is known to have ended"
 
     api_server.fail(None)

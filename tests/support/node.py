@@ -43,6 +43,17 @@ class Service(NodeProcess):
     def series(self, name, *keys):
         return samples(self.get("/metrics"), name, *keys)
 
+    def wait_for_more(self, count, counter, *keys):
+        """Until each series of the counter has grown by so much. It shows that a loop is still running."""
+        before = eventually(lambda: self.series(counter, *keys))
+        eventually(
+            lambda: all(n >= before[key] + count for key, n in self.series(counter, *keys).items()), 60
+        )
+
+    def reconciles(self, times):
+        """Until the node has reconciled so many more times, which takes at least a second each."""
+        self.wait_for_more(times + 1, "reconcile_duration_seconds_count")
+
     def probe(self, route):
         try:
             assert self.get(route) == "ok\n"

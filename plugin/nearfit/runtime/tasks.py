@@ -17,7 +17,7 @@ _EXIT_PATIENCE = 0.25
 
 
 class TaskRunner:
-    """A task waits only through `sleep`, `event` or something that its `on_stop` callback interrupts."""
+    """A task waits only through `sleep`, or on something that its `on_stop` callback interrupts."""
 
     def __init__(self) -> None:
         self._stopping = threading.Event()
@@ -68,12 +68,6 @@ class TaskRunner:
     def sleep(self, seconds: float | None) -> bool:
         """Returns False as soon as the runner stops. With None, it waits for that."""
         return not self._stopping.wait(seconds)
-
-    def event(self) -> threading.Event:
-        """An event that is also set when the runner stops. After clearing it, check `is_running`."""
-        event = threading.Event()
-        self.on_stop(event.set)
-        return event
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)

@@ -23,6 +23,7 @@ class Frontend(Protocol):
     """An API through which pods ask for resources. It changes only the allocations of its own sources.
 
     A reconciliation calls `refresh`, `sync`, `admit`, `deliver` and `publish`, in that order.
+    When a container starts, the middle three run by themselves.
     """
 
     needs_cgroups: bool = False

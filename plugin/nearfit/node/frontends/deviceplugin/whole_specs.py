@@ -1,7 +1,7 @@
 """The CDI names of whole GPUs. They belong to no pod, so containers can restart while we are down."""
 
 import contextlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +36,15 @@ class Defined(NamedTuple):
     warnings: Sequence[str] = ()
 
 
+class _CdiSupport(NamedTuple):
+    survey: Survey
+    """As it applies to whole GPUs."""
+    asked_for: bool
+    """The operator chose cdi-cri."""
+    may_work: bool
+    is_known_to_work: bool
+
+
 class WholeSpecs:
     def __init__(self, settings: DeliverySettings, delivery: Delivery) -> None:
         self._settings, self._delivery = settings, delivery
@@ -52,15 +61,8 @@ class WholeSpecs:
 
     def define(self, machine: Machine, state: NodeState, held: Set[str], *, contested: bool) -> None:
         """GPUs in `held` are defined too, since their containers may restart after the settings change."""
-        survey = self._delivery.survey
         gpus = [gpu for gpu in machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
-        asked_for = "cdi-cri" in self._settings.device_list_strategy
-        if not asked_for:
-            survey = replace(survey, requires_spec=False, source=None if survey.is_guess else survey.source)
-        runtime = survey.runtime if isinstance(survey.runtime, Runtime) else None
-        reads_ours = not runtime or runtime.reads_specs_in(self._settings.cdi_dir)
-        may_work = not survey.ignores_cdi and (asked_for or reads_ours)
-        cdi_works = may_work and (asked_for or survey.described is not None)
+        survey, asked_for, may_work, cdi_works = self._cdi_support()
 
         theirs, stale = self.nvidias_specs(gpus, contested=contested)
         owners = {GpuUuid(device.name): path for path, spec in theirs.items() for device in spec.devices}
@@ -73,11 +75,7 @@ class WholeSpecs:
         blocked = {g.uuid: in_force[owners[g.uuid]] for g in gpus if owners.get(g.uuid) in in_force}
         obstacles |= blocked
         self._for_class = {uuid for uuid in errors.keys() - blocked if isinstance(errors[uuid], NeedsClass)}
-        # Such a name carries no device, so it exists only while each of its holders has the class.
-        for uuid in self._for_class:
-            holders = [pod for pod, found in state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus]
-            if holders and all(map(self._delivery.has_nvidias_class, holders)):
-                routes[uuid] = Route(None)
+        routes |= dict.fromkeys(self._held_with_nvidias_class(state), Route(None))
         # NVIDIA's runtime delivers the others through the variable alone, as it does for NVIDIA's plugin.
         needs_names = {uuid for uuid, route in routes.items() if route.source} | obstacles.keys()
         needs_names |= taken if survey.source or _is_blocked(survey, gpus) else set()
@@ -88,6 +86,24 @@ class WholeSpecs:
         if machine.complete or any(gpu.listed for gpu in machine.gpus):
             named = by_cdi | held
             self._write({uuid: route for uuid, route in routes.items() if uuid in named}, theirs)
+
+    def _cdi_support(self) -> _CdiSupport:
+        survey, asked_for = self._delivery.survey, "cdi-cri" in self._settings.device_list_strategy
+        if not asked_for:
+            survey = replace(survey, requires_spec=False, source=None if survey.is_guess else survey.source)
+        runtime = survey.runtime if isinstance(survey.runtime, Runtime) else None
+        reads_ours = not runtime or runtime.reads_specs_in(self._settings.cdi_dir)
+        may_work = not survey.ignores_cdi and (asked_for or reads_ours)
+        return _CdiSupport(
+            survey, asked_for, may_work, may_work and (asked_for or survey.described is not None)
+        )
+
+    def _held_with_nvidias_class(self, state: NodeState) -> Iterator[GpuUuid]:
+        """Their names carry no device, so each exists only while all its holders have the runtime class."""
+        for uuid in self._for_class:
+            holders = [pod for pod, found in state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus]
+            if holders and all(map(self._delivery.has_nvidias_class, holders)):
+                yield uuid
 
     def nvidias_specs(
         self, gpus: Sequence[Gpu], *, contested: bool
