@@ -218,7 +218,7 @@ spec:
       message: nearfit may change only the node that it runs on
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [object.metadata.name]
     - reason: Forbidden
-      message: nearfit may change only its own labels and books
+      message: nearfit may change only its own labels and the nearfit.io/books annotation
       expression: >-
         object.spec == oldObject.spec
         && object.metadata.?finalizers == oldObject.metadata.?finalizers

@@ -46,7 +46,7 @@ def shipped_queries():
     queries = {}
     for panel in json.loads((ROOT / "deploy/chart/files/dashboard.json").read_text())["panels"]:
         for target in panel.get("targets", []):
-            title = panel["title"] + ("" if target["refId"] == "A" else ", booked")
+            title = panel["title"] + ("" if target["refId"] == "A" else ", allocated")
             queries[title] = re.sub(r"\$\w+", lambda found: VARIABLES[found[0]], target["expr"])
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         blocks = re.findall(r"```promql\n(.*?)\n(.*?)```", page.read_text(), re.DOTALL)
@@ -79,32 +79,32 @@ def expected_answers(hours, ruled, host_bytes):
     return {
         "GPUs": {"": 2},
         "Unhealthy GPUs": {"": 0},
-        "GPU memory booked": {"": approx(104 / 158)},
+        "GPU memory allocated": {"": approx(104 / 158)},
         "GPU memory used": {"": approx(19 / 160)},
         "GPUs busy": {"": approx(0.35)},
         "Containers over their slice": {"": 1},
         "GPU memory by container": used,
         "Busy time by container": {name: about(ratio) for name, ratio in busy.items()},
-        "Memory used of booked": {"busy": 0.5, "hog": 1.6, "idle": 0},
-        "Use without a grant": {"stray": GIB},
-        "GPU-hours booked": {"default": about(1.6 * hours)},
+        "Memory used of allocated": {"busy": 0.5, "hog": 1.6, "idle": 0},
+        "Use without an allocation": {"stray": GIB},
+        "GPU-hours allocated": {"default": about(1.6 * hours)},
         "GPU-hours busy": {"default": about(0.7 * hours)},
         "Energy": {"default": about(0.4 * hours)},
-        "GPUs booked but idle": {"busy": approx(0.1, abs=0.04), "idle": about(1)},
+        "GPUs allocated but idle": {"busy": approx(0.1, abs=0.04), "idle": about(1)},
         "Memory": {"0": 18 * GIB, "1": GIB},
-        "Memory, booked": booked,
+        "Memory, allocated": booked,
         "Compute": {"0": 0.5, "1": 0.2},
-        "Compute, booked": {"0": 0.6, "1": 0},
+        "Compute, allocated": {"0": 0.6, "1": 0},
         "Power": {"0": 300, "1": 100},
         "Temperature": {"0": 35, "1": 35},
-        "NUMA memory booked": {"0": approx(GIB / host_bytes)},
+        "NUMA memory allocated": {"0": approx(GIB / host_bytes)},
         "Pods' pages by NUMA node": dict.fromkeys(PODS, Between(4096, 64 << 20)),
         "Sample age": dict.fromkeys("01", Between(0, 4)),
         "Pods waiting": {"": 0},
         "Ray: GPUs held": {"train": approx(0.6)},
         "Ray: GPU memory used": {"train": 18 * GIB},
         "Ray: GPUs busy": {"train": approx(0.5, rel=0.3)},
-        "Ray: GPU-hours booked": {"train": Between(0.5 * hours, 0.6 * (hours + 60 / 3600))},
+        "Ray: GPU-hours allocated": {"train": Between(0.5 * hours, 0.6 * (hours + 60 / 3600))},
         "Ray: GPU-hours busy": {"train": about(0.5 * ruled)},
         "Ray: energy": {"train": about(0.3 * ruled)},
         "Ray: least efficient": {"train": about(0.5 / 0.6)},
@@ -222,7 +222,7 @@ def test_every_shipped_query_returns_what_the_pods_did(cluster, start_ray_export
             server.terminate()
 
     # The hog's idle part is 0.1 less 0.1, which rounding may leave just above 0.
-    assert answers["GPUs booked but idle"].pop("hog", 0) < 0.02
+    assert answers["GPUs allocated but idle"].pop("hog", 0) < 0.02
     assert answers == expected_answers(hours, ruled, node.status()["numa"][0]["allocatable_bytes"])
     assert dcgm == {"0": 50}
     assert afterwards["speech"] >= 0.9 * hours * 2.5

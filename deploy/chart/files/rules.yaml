@@ -21,7 +21,7 @@ groups:
         for: 1h
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has used under 5% of its GPU booking for an hour"
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has used under 5% of its GPU allocation for an hour"
           description: Stop it, or give it a smaller slice.
 
       - alert: NearfitGpuUnhealthy
@@ -84,7 +84,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: nearfit on {{ $labels.instance }} cannot write its checkpoint
-          description: Nothing is granted or released. Check that its state directory is writable and has room.
+          description: Nothing is allocated or released. Check that its state directory is writable and has room.
 
   # Each Ray object's part of the node exporter's figures. Never sum across kinds: a job includes its cluster.
   - name: nearfit-ray
@@ -113,7 +113,7 @@ groups:
             sum by (pod_uid) (irate(nearfit_container_gpu_energy_joules_total[5m]) and nearfit_container_gpu_energy_joules_total)
           )
 
-      # Only the booked time in which use was measured, so that efficiency compares like with like.
+      # Only the allocated time in which use was measured, so that efficiency compares like with like.
       - record: nearfit_ray:gpu_measured_seconds:irate
         expr: |
           sum by (namespace, kind, name, uid) (

@@ -90,7 +90,7 @@ def exporter(**flags: str | None) -> None:
 @click.option("--gpu", type=int, metavar="INDEX", help="Show one GPU, with more of its processes.")
 @_takes(*_SAMPLING)
 def top(once: bool, gpu: int | None, **flags: str | None) -> None:
-    """Show who booked and who uses each GPU, live."""
+    """Show who is allocated each GPU and who uses it, live."""
     settings = _settings(flags)
     from nearfit.cli.top import show_top
 
@@ -101,7 +101,7 @@ def top(once: bool, gpu: int | None, **flags: str | None) -> None:
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
 @_takes("state-dir", "log-root")
 def status(output: str, **flags: str | None) -> None:
-    """Show this node's grants and free room."""
+    """Show this node's allocations and free room."""
     settings = _settings(flags)
     from nearfit.cli.status import show_status
 
@@ -137,7 +137,7 @@ def clear_hold(gpu: str, **flags: str | None) -> None:
 
 @nearfit.command()
 def unlabel() -> None:
-    """Take nearfit's labels and books off every node, after it has been uninstalled."""
+    """Take nearfit's labels and annotation off every node, after it has been uninstalled."""
     from nearfit.kube.client import ApiServer
     from nearfit.kube.nodes import unlabel_all
 
@@ -164,7 +164,7 @@ def scheduler(print_config: bool, **flags: str | None) -> None:
 
 
 @nearfit.command()
-@click.option("-n", "--namespace", help="Show only its units.  [default: all]")
+@click.option("-n", "--namespace", help="Show only its workloads.  [default: all]")
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
 @_takes("scheduler-name", "policy", "queue-order", "keep-room-after")
 def queue(namespace: str | None, output: str, **flags: str | None) -> None:

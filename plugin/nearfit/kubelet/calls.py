@@ -33,7 +33,7 @@ class KubeletMetrics:
         )
         self.call_times = DurationHistogram(
             "nearfit_kubelet_call_duration_seconds",
-            "How long each took to answer.",
+            "How long each of the kubelet's calls took to answer.",
             ["resource", "method"],
             registry=registry,
         )
@@ -45,7 +45,7 @@ class KubeletMetrics:
         )
         self.watchers = Gauge(
             "nearfit_kubelet_watchers",
-            "Its open device lists, or QRM callers; 0 if no kubelet watches.",
+            "The resource's open ListAndWatch streams, or its QRM callers. 0 if no kubelet watches it.",
             ["resource"],
             registry=registry,
         )

@@ -29,7 +29,7 @@ class Reconciler:
         self._reconciled = time.monotonic()
         self._durations = DurationHistogram(
             "nearfit_reconcile_duration_seconds",
-            "How long each check of the books against the node took.",
+            "How long each check of the node's state against its hardware and pods took.",
             registry=registry,
         )
 

@@ -74,7 +74,7 @@ class StateStore:
         self._written, self._failed = writes.labels("ok"), writes.labels("error")
         self._write_times = DurationHistogram(
             "nearfit_checkpoint_write_duration_seconds",
-            "How long each took, with its syncs.",
+            "How long each write of the checkpoint took, with its syncs.",
             registry=registry,
         )
 
