@@ -184,7 +184,8 @@ def _state(file: _File) -> NodeState:
 
 def _allocations(file: _File) -> Iterator[Allocation]:
     held: dict[tuple[str, str], tuple[_Grant, list[GpuUuid]]] = {}
-    for gpu in file.gpus:
+    # A container's GPUs are in the order in which `encode` lists them: by index, with unknown ones last.
+    for gpu in sorted(file.gpus, key=lambda gpu: (gpu.index < 0, gpu.index)):
         for grant in gpu.grants:
             held.setdefault((grant.pod_uid, grant.container), (grant, []))[1].append(gpu.uuid)
     devices = defaultdict[Owner, list[DeviceShare]](list)
