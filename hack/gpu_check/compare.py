@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from pathlib import Path
@@ -29,6 +28,7 @@ from nearfit.host.nvml.calls.errors import Error
 from nearfit.host.nvml.calls.processes import read_processes
 from nearfit.host.nvml.calls.telemetry import Telemetry
 from nearfit.model.errors import NearfitError
+from nearfit.runtime.tasks import TaskRunner
 
 _DIFFERS, _UNFINISHED = 1, 2
 # Each stage's processes, with their MiB. The idle one stays throughout.
@@ -127,9 +127,9 @@ def main(gpu: int, seconds: int, timeout: int, cgroup_root: Path, output: Path) 
 
     # Any call into the driver can hang, so the check has a thread of its own, and this one leaves without it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    (worker := threading.Thread(target=run, daemon=True)).start()
+    (tasks := TaskRunner()).start("check", run)
     try:
-        worker.join(timeout)
+        tasks.stop(timeout)
         stopped = outcome[-1]
     except KeyboardInterrupt:
         stopped = "it was interrupted."

@@ -1,6 +1,5 @@
 """The task runner, which starts and stops every thread of a process."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -36,6 +35,9 @@ class TaskRunner:
 
     def start_loop(self, name: str, work: Coroutine[None, None, None]) -> None:
         """Runs `work` on an event loop and a thread of its own, and cancels it when the runner stops."""
+        # The NVML probe runs no event loop, and asyncio would add to its memory and its start time.
+        import asyncio
+
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         loop = runner.get_loop()
         task = loop.create_task(work)

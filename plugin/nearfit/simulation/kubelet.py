@@ -6,8 +6,8 @@ import json
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
@@ -20,6 +20,7 @@ from nearfit.kubelet.sockets import KUBELET_SOCKET
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import GIB
+from nearfit.runtime.tasks import TaskRunner
 from nearfit.simulation.host import SimulatedHost
 
 Limits = Mapping[str, int]
@@ -57,6 +58,7 @@ class SimulatedKubelet:
         self.plugins: dict[str, Connection] = {}
         self.pods: dict[str, Pod] = {}
         self._changed = threading.Condition()
+        self._tasks = TaskRunner()
         self._server: grpc.Server | None = None
         self._connected: set[str] = set()
 
@@ -64,7 +66,8 @@ class SimulatedKubelet:
         for name in list_names(self.host.plugins):
             if name.endswith(".sock"):
                 (self.host.plugins / name).unlink(missing_ok=True)
-        self._server = grpc.server(ThreadPoolExecutor(8))
+        self._tasks = TaskRunner()
+        self._server = grpc.server(self._tasks.pool("kubelet", 8))
         rpc.add_RegistrationServicer_to_server(self, self._server)  # type: ignore[arg-type]
         self._server.add_insecure_port(grpc_address(self.host.plugins / KUBELET_SOCKET))
         self._server.start()
@@ -76,6 +79,7 @@ class SimulatedKubelet:
             plugins, self.plugins = self.plugins, {}
         for plugin in plugins.values():
             plugin.channel.close()
+        self._tasks.stop(0)
 
     def Register(self, request: api.RegisterRequest, context: grpc.ServicerContext) -> api.Empty:
         if request.endpoint in self._connected:
@@ -86,7 +90,7 @@ class SimulatedKubelet:
         with self._changed:
             self.plugins[request.resource_name] = plugin
             self._connected.add(request.endpoint)
-        threading.Thread(target=self._watch, args=(plugin, request.endpoint), daemon=True).start()
+        self._tasks.start(f"watch {request.resource_name}", partial(self._watch, plugin, request.endpoint))
         return api.Empty()
 
     def _watch(self, plugin: Connection, endpoint: str) -> None:

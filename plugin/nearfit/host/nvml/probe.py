@@ -28,6 +28,7 @@ from nearfit.host.nvml.messages import (
     Unreadable,
     XidEvents,
 )
+from nearfit.runtime.tasks import TaskRunner
 
 _SHORTEST_WINDOW = 1.0
 _LONGEST_RETRY = 5.0
@@ -38,7 +39,8 @@ _FAILURES_FOR_FAULT = 3
 
 
 class _Probe:
-    def __init__(self, config: ProbeConfig) -> None:
+    def __init__(self, config: ProbeConfig, tasks: TaskRunner) -> None:
+        self._tasks = tasks
         self.wanted_caps: Caps = {}
         self._library, self._interval, self._profiling = config.library, config.interval, config.profiling
         self._output, self._sampling = threading.Lock(), threading.Lock()
@@ -60,9 +62,9 @@ class _Probe:
             os._exit(1)
         self._send(driver)
         events = Events()
-        threading.Thread(target=self._forward_xids, args=(events,), daemon=True).start()
+        self._tasks.start("xids", partial(self._forward_xids, events))
         for index in range(driver.count):
-            threading.Thread(target=self._watch_gpu, args=(index, events), daemon=True).start()
+            self._tasks.start(f"GPU {index}", partial(self._watch_gpu, index, events))
         self._map_topology(driver.count)
 
     def _map_topology(self, count: int) -> None:
@@ -156,22 +158,20 @@ def _trial(library: str) -> None:
             read.append(index)
 
     with contextlib.suppress(Error, identity.Unloadable):
-        threads = [threading.Thread(target=attempt, args=(i,)) for i in range(identity.start(library).count)]
-        for thread in threads:
-            thread.start()
-        deadline = time.monotonic() + _TRIAL_SECONDS
-        for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
+        attempts = TaskRunner()
+        for index in range(identity.start(library).count):
+            attempts.start(f"GPU {index}", partial(attempt, index))
+        attempts.stop(_TRIAL_SECONDS)
     os._exit(TRIAL_STATUS + len(read))
 
 
 def main() -> None:
     threading.excepthook = _exit_on_crash
     config = msgspec.json.decode(sys.argv[1], type=ProbeConfig)
-    probe = _Probe(config)
-    threading.Thread(
-        target=partial(_trial, config.library) if config.trial else probe.run, daemon=True
-    ).start()
+    # Nothing stops this runner, since a thread that is inside the driver cannot be interrupted.
+    tasks = TaskRunner()
+    probe = _Probe(config, tasks)
+    tasks.start("nvml", partial(_trial, config.library) if config.trial else probe.run)
     # The parent holds the other end, so this ends however the parent does.
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):
