@@ -1,5 +1,6 @@
 import errno
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,9 +38,13 @@ def make(root, below, v1):
 
 
 @pytest.fixture
-def v1_rules(monkeypatch):
-    """Refuses what the kernel refuses on v1: a child with a node that its parent lacks."""
-    write = Controller.set_property
+def v1_writes(monkeypatch):
+    """Refuses what the kernel refuses on v1, which is a child with a node that its parent lacks.
+
+    It returns the writes that it has checked. A test must compare them, so that it fails if the product
+    starts to write the files in a way that this fixture does not see.
+    """
+    write, accepted = Controller.set_property, []
 
     def checked(self, filename, value):
         here, nodes = Path(self.node.full_path.decode()), parse_id_list(value)
@@ -49,8 +54,10 @@ def v1_rules(monkeypatch):
         if above.exists() and nodes - parse_id_list(above.read_text()):
             raise OSError(errno.EACCES, "Permission denied")
         write(self, filename, value)
+        accepted.append((here, nodes))
 
     monkeypatch.setattr(Controller, "set_property", checked)
+    return accepted
 
 
 @pytest.mark.parametrize("below", LAYOUTS)
@@ -63,13 +70,64 @@ def test_v2_is_pinned_on_the_pod_alone(tmp_path, below):
 
 
 @pytest.mark.parametrize("below", LAYOUTS)
-def test_v1_is_narrowed_and_moved_in_an_order_that_the_kernel_takes(tmp_path, below, v1_rules):
+def test_v1_is_narrowed_and_moved_in_an_order_that_the_kernel_accepts(tmp_path, below, v1_writes):
     pod = make(tmp_path, below, v1=True)
     cgroup = Cgroups(tmp_path).pods()[UID]
 
     for node in (1, 0):
         cgroup.pin({node})
         assert [(d / "cpuset.mems").read_text() for d in (pod, pod / ID)] == [str(node)] * 2
+
+    narrowed = [(pod / ID, {1}), (pod, {1})]
+    moved = [(pod, {0, 1}), (pod / ID, {0, 1}), (pod / ID, {0}), (pod, {0})]
+    assert v1_writes == narrowed + moved
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "limit"),
+    [
+        ("memory.max", "1073741824", 1 << 30),
+        ("memory.max", "max", None),
+        ("memory.limit_in_bytes", "1073741824", 1 << 30),
+        ("memory.limit_in_bytes", "9223372036854771712", None),
+    ],
+)
+def test_each_versions_memory_limit_is_read(tmp_path, file, text, limit):
+    make(tmp_path, LAYOUTS[0], v1 := file != "memory.max")
+    directory = tmp_path / ("memory" if v1 else "") / LAYOUTS[0]
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / file).write_text(f"{text}\n")
+    assert Cgroups(tmp_path).pods()[UID].memory_limit() == limit
+
+
+@pytest.mark.parametrize(("text", "forbidden"), [("0-1,8\n", {2}), ("\n", {0, 2, 8})])
+@pytest.mark.parametrize("file", ["cpuset.effective_mems", "cpuset.mems.effective"])
+def test_nodes_outside_the_effective_set_are_forbidden_even_if_it_is_empty(tmp_path, file, text, forbidden):
+    (make(tmp_path, LAYOUTS[0], v1=file == "cpuset.effective_mems") / file).write_text(text)
+    assert Cgroups(tmp_path).pods()[UID].forbidden({0, 2, 8}) == forbidden
+
+
+def test_a_process_in_another_pid_namespace_keeps_its_cgroup_from_being_empty(tmp_path):
+    (make(tmp_path, LAYOUTS[0], v1=False) / ID / "cgroup.procs").write_text("0\n")
+    cgroup = Cgroups(tmp_path).pods()[UID]
+    assert (cgroup.pids(), cgroup.is_empty(), cgroup.running()) == ([], False, [ID])
+
+
+@pytest.mark.parametrize("v1", [True, False])
+def test_a_removed_cgroup_reads_as_empty_and_cannot_be_pinned(tmp_path, v1):
+    pod = make(tmp_path, LAYOUTS[0], v1)
+    cgroup = Cgroups(tmp_path).pods()[UID]
+    shutil.rmtree(pod)
+
+    assert (cgroup.mems(), cgroup.pids(), cgroup.pages(), cgroup.memory_limit()) == (set(), [], {}, None)
+    with pytest.raises(NearfitError, match="No such file or directory"):
+        cgroup.pin({0})
+
+
+def test_a_knob_whose_file_is_missing_does_not_create_it(tmp_path):
+    make(tmp_path, LAYOUTS[0], v1=False)
+    with pytest.raises(FileNotFoundError):
+        Cgroups(tmp_path).pods()[UID].write("memory", "memory.high", "1")
 
 
 def test_a_pin_that_did_not_take_effect_is_an_error(tmp_path):

@@ -18,8 +18,10 @@ from nearfit.cli.top import fetch_top
 from nearfit.cli.top_printer import top_lines
 from nearfit.config.values import Address
 from nearfit.formats.status import Report
+from nearfit.host.cgroups import Cgroups
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
+from nearfit.model.units import PodUid
 from nearfit.simulation.host import SimulatedHost
 from nearfit.simulation.kubelet import NotStarted, SimulatedKubelet
 from nearfit.simulation.process import NodeProcess
@@ -141,9 +143,9 @@ class _Demo:
             return f"refused: {str(refusal).removeprefix('nearfit: ')}"
         index = {str(gpu.uuid): str(gpu.index) for gpu in self._report().gpus}
         gpus = " and ".join(index[uuid] for uuid in pod.env["main"]["NEARFIT_GPU_UUIDS"].split(","))
-        mems = (self._host.cgroup(pod.uid) / "cpuset.mems").read_text().strip()
-        self._host.place_pages(pod.uid, {int(mems): pod.memory_limit * 2 // 3})
-        return f"started on GPU {gpus}, with its memory pinned to NUMA node {mems}"
+        [node] = Cgroups(self._host.root / "cgroup").pods()[PodUid(pod.uid)].mems()
+        self._host.place_pages(pod.uid, {node: pod.memory_limit * 2 // 3})
+        return f"started on GPU {gpus}, with its memory pinned to NUMA node {node}"
 
     def _show_metrics(self, node: NodeProcess, expected: int) -> None:
         def lines() -> list[str]:

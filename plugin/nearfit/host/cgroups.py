@@ -5,23 +5,35 @@ import mmap
 import os
 import re
 from collections.abc import Set
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cgroupspy.controllers import CpuSetController
+from cgroupspy.controllers import CpuSetController, MemoryController
+from cgroupspy.interfaces import BaseFileInterface, CommaDashSetFile
 from cgroupspy.nodes import Node
 
 from nearfit.host.cgroup_names import container_of, pod_of
-from nearfit.host.files import list_names
+from nearfit.host.files import list_names, parse_new_names
 from nearfit.model.errors import NearfitError
-from nearfit.model.units import NumaId, PodUid, join_ids, parse_id_list
+from nearfit.model.units import NumaId, PodUid, join_ids
 
 _TOP = re.compile(r"(?:.*-)?kubepods(?:\.slice)?")
 _QOS_ENDINGS = ("burstable", "besteffort", "burstable.slice", "besteffort.slice")
 _DEEPEST_TOP = 4
 _PIN_TRIES = 5
 _NO_LIMIT = 1 << 62
+
+
+class _Controller(CpuSetController, MemoryController):  # type: ignore[misc]
+    """One cgroup's files. cgroupspy provides `procs`, `mems` and `limit_in_bytes`, and these are the rest."""
+
+    effective_mems = CommaDashSetFile("cpuset.effective_mems", readonly=True)
+    mems_effective = CommaDashSetFile("cpuset.mems.effective", readonly=True)
+    # These two are read as text: IntegerFile fails on "max", and no interface parses numa_stat's rows.
+    memory_max = BaseFileInterface("memory.max", readonly=True)
+    numa_stat = BaseFileInterface("memory.numa_stat", readonly=True)
 
 
 class PodCgroup(NamedTuple):
@@ -51,10 +63,12 @@ class PodCgroup(NamedTuple):
 
     def pids(self) -> list[int]:
         """Those out of our sight are left out."""
-        listed = (_read(directory, "cgroup.procs") or "" for directory in _tree(self.path))
-        return [pid for text in listed for pid in map(int, text.split()) if pid]
+        return [pid for directory in _tree(self.path) for pid in _read(directory, "procs") or () if pid]
 
     def write(self, controller: str, name: str, value: str) -> None:
+        """Sets a QRM knob, whose file and value may be any that the administrator allows."""
+        # cgroupspy's writer does not suit these. It tries to create a missing file, which the kernel
+        # reports as "Permission denied", encodes by the locale, and repeats a write that has failed.
         file = os.open(f"{self._in(controller)}/{name}", os.O_WRONLY | os.O_TRUNC)
         try:
             os.write(file, value.encode())
@@ -70,15 +84,19 @@ class PodCgroup(NamedTuple):
         return [name for name in names if _has_processes(f"{self.path}/{name}")]
 
     def memory_limit(self) -> int | None:
-        text = _read(self._in("memory"), "memory.limit_in_bytes" if self.v1 else "memory.max")
-        return int(text) if text and text.isdigit() and int(text) < _NO_LIMIT else None
+        if self.v1:
+            limit = _read(self._in("memory"), "limit_in_bytes")
+        else:
+            text = _read(self._in("memory"), "memory_max")
+            limit = int(text) if text and text.isdigit() else None
+        return limit if limit is not None and limit < _NO_LIMIT else None
 
     def pages(self) -> dict[NumaId, int]:
         """The bytes of anonymous and file pages on each node. Empty if the kernel does not say."""
         # v1 counts pages, and v2 bytes.
         rows, unit = (("hierarchical_total=",), mmap.PAGESIZE) if self.v1 else (("anon ", "file "), 1)
         found: dict[NumaId, int] = {}
-        for line in (_read(self._in("memory"), "memory.numa_stat") or "").splitlines():
+        for line in (_read(self._in("memory"), "numa_stat") or "").splitlines():
             for node, count in re.findall(r" N([0-9]+)=([0-9]+)", line) if line.startswith(rows) else ():
                 found[NumaId(int(node))] = found.get(NumaId(int(node)), 0) + int(count) * unit
         return found
@@ -89,10 +107,10 @@ class PodCgroup(NamedTuple):
 
     def forbidden(self, nodes: Set[NumaId]) -> frozenset[NumaId]:
         """Those of these nodes that it cannot use. A node with no memory is always among them."""
-        allowed = _read(self.path, "cpuset.effective_mems" if self.v1 else "cpuset.mems.effective")
+        allowed = _read(self.path, "effective_mems" if self.v1 else "mems_effective")
         if allowed is None:
             return self.parent.forbidden(nodes) if self.below else frozenset()
-        return frozenset(nodes) - parse_id_list(allowed)
+        return frozenset(nodes).difference(allowed)
 
     def pin(self, nodes: Set[NumaId]) -> bool:
         """Confines the pod's memory to these nodes, and reads that back. True if it had to write."""
@@ -102,7 +120,7 @@ class PodCgroup(NamedTuple):
             if self.v1:
                 self._pin_tree(nodes)
             else:
-                _cpuset(self.path).mems = nodes
+                _controller(self.path).mems = nodes
         except OSError as error:
             raise NearfitError(
                 f"cannot pin {self.path} to NUMA node {join_ids(nodes)}: {error.strerror}. Check that "
@@ -119,8 +137,8 @@ class PodCgroup(NamedTuple):
         if _mems(self.path) != nodes:
             return False
         # v2 accepts nodes that a parent forbids, and then ignores them: only the effective set tells.
-        effective = _read(self.path, "cpuset.mems.effective")
-        return effective is None or parse_id_list(effective) == nodes
+        effective = _read(self.path, "mems_effective")
+        return effective is None or effective == nodes
 
     def _pin_tree(self, nodes: Set[NumaId]) -> None:
         """On v1 a child's nodes must stay within its parent's: widen downwards, then narrow upwards."""
@@ -129,10 +147,10 @@ class PodCgroup(NamedTuple):
             try:
                 for directory in tree:
                     if not nodes <= (now := _mems(directory)):
-                        _cpuset(directory).mems = now | nodes
+                        _controller(directory).mems = now | nodes
                 for directory in reversed(tree):
                     if _mems(directory) != nodes:
-                        _cpuset(directory).mems = nodes
+                        _controller(directory).mems = nodes
                 return
             except OSError as error:
                 # The runtime made or removed a container's cgroup meanwhile.
@@ -146,25 +164,29 @@ def _tree(top: str) -> list[str]:
 
 
 def _has_processes(top: str) -> bool:
-    return any(_read(directory, "cgroup.procs") for directory in _tree(top))
+    return any(_read(directory, "procs") for directory in _tree(top))
 
 
-def _cpuset(directory: str) -> CpuSetController:
-    return CpuSetController(Node(os.fsencode(directory)))
+def _controller(directory: str) -> _Controller:
+    # A node without a parent takes its name as its path, so cgroupspy never scans the tree.
+    return _Controller(Node(os.fsencode(directory)))
 
 
 def _mems(directory: str) -> frozenset[int]:
-    return parse_id_list(_read(directory, "cpuset.mems") or "")
+    return frozenset(_read(directory, "mems") or ())
 
 
-def _read(directory: str, name: str) -> str | None:
+def _read(directory: str, interface: str) -> Any:
+    """Returns None if the cgroup has been removed, or does not have or support the file."""
     try:
-        with open(f"{directory}/{name}", "rb", buffering=0) as file:
-            return file.readall().decode().strip()
+        return getattr(_controller(directory), interface)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
             return None
-        raise NearfitError(f"cannot read {directory}/{name}: {error.strerror}. Run as root.") from None
+        path = os.fsdecode(error.filename or directory)
+        raise NearfitError(f"cannot read {path}: {error.strerror}. Run as root.") from None
+    except ValueError as error:
+        raise NearfitError(f"cannot parse a file in {directory}: {error}. Check --cgroup-root.") from None
 
 
 class Cgroups:
@@ -227,10 +249,7 @@ class Cgroups:
         if listing != self._listing:
             self._listing, known = listing, self._by_name
             self._by_name = {
-                parent: {
-                    name: known[parent][name] if name in known.get(parent, ()) else self._pod(parent, name)
-                    for name in names
-                }
+                parent: parse_new_names(names, known.get(parent, {}), partial(self._pod, parent))
                 for parent, names in listing.items()
             }
             self._pods = dict(filter(None, chain.from_iterable(map(dict.values, self._by_name.values()))))

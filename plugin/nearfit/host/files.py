@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 from urllib.parse import quote
@@ -68,6 +68,13 @@ def list_names(directory: Path | str) -> list[str]:
         return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def parse_new_names(
+    names: Iterable[str], known: Mapping[str, _Value], parse: Callable[[str], _Value]
+) -> dict[str, _Value]:
+    """Maps each name to its value, and parses only those that are not in `known`, the previous result."""
+    return {name: known[name] if name in known else parse(name) for name in names}
 
 
 class Listing:

@@ -4,12 +4,14 @@ import contextlib
 import os
 from pathlib import Path
 
-from nearfit.host.files import Listing
+from nearfit.host.files import Listing, parse_new_names
 from nearfit.model.pod_names import Names, PodName
 from nearfit.model.units import PodUid
 
 _ID_LENGTH = 64
 _SHORTEST_ID = 4
+
+_Target = tuple[PodUid, PodName, str]
 
 
 class ContainerNameCache:
@@ -19,7 +21,7 @@ class ContainerNameCache:
         self._root = log_root
         self._pods, self._containers = Listing(log_root / "pods"), Listing(log_root / "containers")
         self._listing: tuple[list[str], list[str]] | None = None
-        self._links: dict[str, tuple[PodUid, PodName, str]] = {}
+        self._links: dict[str, _Target] = {}
         self._names = Names({}, {})
 
     def read(self) -> Names:
@@ -30,9 +32,9 @@ class ContainerNameCache:
             listing = [], []
         if listing != self._listing:
             self._listing = directories, links = listing
-            self._links = {
-                link: found for link in links if (found := self._links.get(link) or self._follow(link))
-            }
+            followed: dict[str, _Target | None] = parse_new_names(links, self._links, self._follow)
+            # A link that could not be followed is dropped, so that the next change tries it again.
+            self._links = {link: found for link, found in followed.items() if found}
             pods = {uid: name for uid, name, _ in self._links.values()}
             pods.update(filter(None, map(_parse_pod, directories)))
             containers: dict[str, tuple[PodUid, str]] = {}
@@ -46,7 +48,7 @@ class ContainerNameCache:
             self._names = Names(pods, containers, cut)
         return self._names
 
-    def _follow(self, link: str) -> tuple[PodUid, PodName, str] | None:
+    def _follow(self, link: str) -> _Target | None:
         """POD_NAMESPACE_CONTAINER-ID.log points at .../NAMESPACE_POD_UID/CONTAINER/RESTART.log."""
         try:
             *_, directory, container, _ = os.readlink(f"{self._root}/containers/{link}").split("/")
