@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
-from nearfit.config.host import GpuSettings
+from nearfit.config.host import GpuSettings, RuntimeSettings
 from nearfit.config.options import Option, directory, one_of
 
 
 @dataclass(frozen=True)
-class DeliverySettings(GpuSettings):
+class DeliverySettings(GpuSettings, RuntimeSettings):
     """How GPUs reach containers."""
 
     device_list_strategy: Annotated[
@@ -30,12 +30,6 @@ class DeliverySettings(GpuSettings):
     toolkit_cdi_dirs: Annotated[
         tuple[Path, ...],
         Option("/etc/cdi", "DIRS", values.paths, "Where else the NVIDIA toolkit's CDI spec may be."),
-    ]
-    runtime_socket: Annotated[
-        Path | None,
-        Option(
-            "none", "FILE", values.optional_path, "The runtime's CRI socket, if it is not in a usual place."
-        ),
     ]
     driver_dir: Annotated[
         Path | None,

@@ -7,6 +7,7 @@ from typing import Annotated
 from nearfit.config import values
 from nearfit.config.options import Option, directory, one_of
 from nearfit.config.values import GpuSelection, Reserve
+from nearfit.model.quantities import parse_size
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,44 @@ class HostSettings:
 
 
 @dataclass(frozen=True)
-class GpuSettings(HostSettings):
-    """The inventory of GPUs and NUMA nodes, and the GPUs' health."""
+class RuntimeSettings(HostSettings):
+    """How to reach the container runtime."""
+
+    runtime_socket: Annotated[
+        Path | None,
+        Option(
+            "none", "FILE", values.optional_path, "The runtime's CRI socket, if it is not in a usual place."
+        ),
+    ]
+
+
+@dataclass(frozen=True)
+class HealthSettings(HostSettings):
+    """When a GPU counts as unhealthy."""
+
+    ignored_xids: Annotated[
+        frozenset[int],
+        Option(
+            "catalog,109",
+            "LIST",
+            values.xids,
+            "Xids that leave a GPU healthy: none, all, or a list, in which catalog is the harmless ones.",
+        ),
+    ]
+    quiet_period: Annotated[
+        float,
+        Option(
+            "1m",
+            "TIME",
+            values.duration(0.1, 86400),
+            "How long a GPU must be free of errors to be healthy again.",
+        ),
+    ]
+
+
+@dataclass(frozen=True)
+class GpuSettings(HealthSettings):
+    """The inventory of GPUs and NUMA nodes."""
 
     whole_gpus: Annotated[
         GpuSelection,
@@ -61,31 +98,13 @@ class GpuSettings(HostSettings):
         Option(
             "0",
             "SIZE",
-            values.quantity,
+            parse_size,
             "Host memory to slice for each GPU that has none of its own. At 0, such a GPU is offered whole.",
         ),
     ]
     reserved_memory: Annotated[
         Reserve,
         Option("1Gi", "SIZES", values.reserve, "Kept back on each NUMA node: 2Gi, or 0=4Gi,1=2Gi."),
-    ]
-    ignored_xids: Annotated[
-        frozenset[int],
-        Option(
-            "catalog,109",
-            "LIST",
-            values.xids,
-            "Xids that leave a GPU healthy: none, all, or a list, in which catalog is the harmless ones.",
-        ),
-    ]
-    quiet_period: Annotated[
-        float,
-        Option(
-            "1m",
-            "TIME",
-            values.duration(0.1, 86400),
-            "How long a GPU must be free of errors to be healthy again.",
-        ),
     ]
     sample_interval: Annotated[
         float, Option("1s", "TIME", values.duration(0.01, 3600), "How often each GPU is read.")

@@ -5,23 +5,16 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.units import LARGEST_QUANTITY, LARGEST_XID, MIB, GpuUuid, NumaId
+from nearfit.model.quantities import parse_size
+from nearfit.model.units import LARGEST_XID, GpuUuid, NumaId
 from nearfit.model.xids import HARMLESS
 
-_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
-_QUANTITY = re.compile(_NUMBER + r"(?:[eE]\+?([0-9]{1,2}))? ?([A-Za-z]*)")
-_DURATION_PART = re.compile(_NUMBER + " ?(ms|s|m|h|$)")
+_DURATION_PART = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?(ms|s|m|h|$)")
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
-_BYTES = {"": 1, "K": 1000} | {
-    suffix: base**power
-    for power, letter in enumerate("kMGTP", start=1)
-    for suffix, base in ((letter, 1000), (letter.upper() + "i", 1024))
-}
 _KEY = r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 _MOST_SIMULATED_GPUS = 64
 _MOST_LABELS = 32
@@ -35,24 +28,11 @@ def _is_index(text: str) -> bool:
     return re.fullmatch("[0-9]{1,5}", text) is not None
 
 
-def quantity(text: str) -> int:
-    """Bytes, written as Kubernetes writes them."""
-    match = _QUANTITY.fullmatch(text.strip())
-    if not match or match[3] not in _BYTES:
-        raise NearfitError(f"{quote(text)} is not a size. Write one such as 2Gi or 512Mi.")
-    size = int(Fraction(match[1]) * 10 ** int(match[2] or 0) * _BYTES[match[3]])
-    if size > LARGEST_QUANTITY:
-        raise NearfitError(f"{quote(text)} is over the limit of 1024Pi. Write a size such as 2Gi.")
-    if not match[3] and Fraction(match[1]) > 0 and size < MIB:
-        raise NearfitError(f"{quote(text)} would be a number of bytes. Add a unit, as in {match[1]}Gi.")
-    return size
-
-
 def sizes(text: str) -> tuple[int, ...]:
     items = _items(text)
     if len(items) > _MOST_SIMULATED_GPUS:
         raise NearfitError(f"it lists {len(items)} sizes. List at most {_MOST_SIMULATED_GPUS}.")
-    return tuple(map(quantity, items))
+    return tuple(map(parse_size, items))
 
 
 def duration(least: float, most: float) -> Callable[[str], float]:
@@ -198,7 +178,7 @@ def reserve(text: str) -> Reserve:
         key = NumaId(int(node)) if equals else None
         if key in found:
             raise NearfitError(f"{quote(item)} sets a reserve a second time. Give each node one size.")
-        found[key] = quantity(size)
+        found[key] = parse_size(size)
     return Reserve(found.get(None, 0), {node: size for node, size in found.items() if node is not None})
 
 

@@ -14,7 +14,7 @@ import msgspec
 
 from nearfit._proto.cri import api_pb2 as api
 from nearfit._proto.cri import api_pb2_grpc as rpc
-from nearfit.config.device_plugin import DeliverySettings
+from nearfit.config.host import RuntimeSettings
 from nearfit.host.files import grpc_address, read_bounded
 from nearfit.host.root import HostRoot
 from nearfit.model.errors import NearfitError
@@ -93,7 +93,7 @@ def _same_place(path: str) -> str:
 class RuntimeClient:
     """Keeps the last answer, so that a runtime that is restarting does not change what containers get."""
 
-    def __init__(self, settings: DeliverySettings, clock: Callable[[], float]) -> None:
+    def __init__(self, settings: RuntimeSettings, clock: Callable[[], float]) -> None:
         given, self._clock = settings.runtime_socket, clock
         self._host = HostRoot(settings.host_root)
         self._sockets = [given.absolute()] if given else [settings.host_root / p for p in _USUAL_SOCKETS]

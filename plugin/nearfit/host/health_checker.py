@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from nearfit.config.host import GpuSettings
+from nearfit.config.host import HealthSettings
 from nearfit.host.gpus import GpuSource, Xid
 from nearfit.host.holds import Holds
 from nearfit.model.health import Health, HealthSignals
@@ -13,7 +13,7 @@ from nearfit.model.xids import FELL_OFF_THE_BUS, NEEDS_RESET
 
 
 class HealthChecker:
-    def __init__(self, settings: GpuSettings, source: GpuSource, holds: Holds) -> None:
+    def __init__(self, settings: HealthSettings, source: GpuSource, holds: Holds) -> None:
         self._source, self._holds = source, holds
         self._ignored = settings.ignored_xids
         self._health: dict[GpuUuid, Health] = defaultdict(lambda: Health(settings.quiet_period))

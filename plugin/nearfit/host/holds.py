@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from nearfit.config.host import GpuSettings
+from nearfit.config.host import HealthSettings
 from nearfit.host.files import list_names, read_bounded, write_atomically
 from nearfit.host.procfs import boot_id
 from nearfit.host.sysfs import driver_load_id
@@ -54,7 +54,7 @@ def read_holds(state_dir: Path) -> dict[GpuUuid, Hold]:
 class Holds:
     """While no GPU is held, it touches no file after the start."""
 
-    def __init__(self, settings: GpuSettings, *, read_only: bool) -> None:
+    def __init__(self, settings: HealthSettings, *, read_only: bool) -> None:
         self._settings, self._read_only = settings, read_only
         self._unsaved: dict[GpuUuid, str] = {}
         """Holds that have no current file, each with the reason."""
