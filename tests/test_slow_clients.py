@@ -1,7 +1,7 @@
 """Slow and stuck HTTP clients, on loopback, against each server that has probes."""
 
 import contextlib
-import gzip
+import json
 import re
 import resource
 import socket
@@ -96,9 +96,9 @@ def test_a_client_that_keeps_sending_a_byte_at_a_time_is_dropped(start, connect,
 
 
 def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_bounded(connect, tasks):
-    release, large = threading.Event(), Response(b"x" * (8 << 20))
+    release, large = threading.Event(), b"x" * (8 << 20)
     routes = {
-        "/large": lambda: large,
+        "/large": lambda _: Response([large]),
         "/readyz": probe(lambda: [str(release.wait(60))]),
         "/healthz": probe(list),
     }
@@ -109,8 +109,8 @@ def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_boun
 
         assert ask(connect, port, b"GET /healthz HTTP/1.0") == (200, b"ok\n")
         assert read_all(waiting[0]) == b""
-        assert len(large.body) < len(read_all(readers[-1]))
-        assert len(read_all(readers[0])) < len(large.body)
+        assert len(large) < len(read_all(readers[-1]))
+        assert len(read_all(readers[0])) < len(large)
         release.set()
         assert all(read_all(client).startswith(b"HTTP/1.0 503") for client in waiting[1:])
     finally:
@@ -134,12 +134,19 @@ def test_a_stuck_route_and_clients_that_never_read_hold_up_no_probe_and_are_boun
     ids=["query", "head", "unknown", "method", "tls", "long"],
 )
 def test_each_request_gets_its_status(connect, tasks, request_, status, body):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Response(b"x" * 5000)}, tasks).port
+    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda _: Response([b"x" * 5000])}, tasks).port
     found = ask(connect, port, request_)
     assert found[0] == status and re.fullmatch(body, found[1])
 
 
-def test_a_large_page_is_compressed_for_a_client_that_accepts_it(connect, tasks):
-    port = serve_port(Address("127.0.0.1", 0), {"/page": lambda: Response(b"x" * 5000)}, tasks).port
-    _, body = ask(connect, port, b"GET /page HTTP/1.1\r\naccept-encoding: br, gzip")
-    assert gzip.decompress(body) == b"x" * 5000
+@pytest.mark.parametrize(
+    ("headers", "seen"),
+    [
+        (b"Host: a", ["", False]),
+        (b"accept:a/b;q=1\r\nX-Accept:c\r\nAccept:d/e\r\naccept-encoding: br, gzip", ["a/b;q=1,d/e", True]),
+    ],
+)
+def test_a_route_learns_what_the_client_accepts(connect, tasks, headers, seen):
+    routes = {"/page": lambda request: Response.json([request.accept, request.accepts_gzip])}
+    port = serve_port(Address("127.0.0.1", 0), routes, tasks).port
+    assert json.loads(ask(connect, port, b"GET /page HTTP/1.1\r\n" + headers)[1]) == seen

@@ -40,7 +40,7 @@ def test_alone_it_learns_another_plugins_grants_from_the_real_kubelet(lab, tmp_p
         assert set(exporter.series("source_up", "source").values()) == {1}
         eventually(lambda: exporter.series("pod_numa_memory_used_bytes", "pod", "numa")["holder", "0"] > 0)
         scrape = exporter.get("/metrics")
-        assert ('label_team="vision",label_example_com_cost_centre="42"} 1' in scrape) == (
+        assert ('{label_example_com_cost_centre="42",label_team="vision",' in scrape) == (
             api_server == "auto"
         )
         assert "secret" not in scrape

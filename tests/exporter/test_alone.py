@@ -7,6 +7,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from nearfit.exporter.dcgm import SERIES
 from tests.support.node import GIB
@@ -138,29 +139,38 @@ def test_dcgms_names_units_and_labels(rig, kubelet):
     node = rig.start_exporter({"NODE_NAME": "node-1"}, dcgm_names="true")
 
     def values(index):
-        found = re.findall(
-            rf'^DCGM_FI_(\w+){{gpu="{index}",(.*)}} (\S+)$', node.get("/metrics"), re.MULTILINE
-        )
-        return {name: float(value) for name, _, value in found}, {labels for _, labels, _ in found}
+        lines = [line for line in node.get("/metrics").splitlines() if line.startswith("DCGM_FI_")]
+        families = text_string_to_metric_families("\n".join(lines))
+        found = [s for family in families for s in family.samples if s.labels["gpu"] == str(index)]
+        label_sets = sorted(map(dict, {frozenset(s.labels.items()) for s in found}), key=len)
+        return {s.name.removeprefix("DCGM_FI_"): s.value for s in found}, label_sets
 
     eventually(lambda: values(0)[0].keys() == SERIES.keys())
     rig.standin.also(work, "xid gpu=0 code=79")
     eventually(lambda: values(0)[0]["DEV_XID_ERRORS"] == 79)
     found, label_sets = values(0)
-    labels, xid_labels = sorted(label_sets)
-    assert xid_labels == f'{labels},err_code="79",err_msg="GPU has fallen off the bus"'
-    assert labels == (
-        f'UUID="{uuid(0)}",pci_bus_id="00000000:1B:00.0",device="nvidia3",modelName="NVIDIA H100",'
-        'Hostname="node-1",hostname="node-1",DCGM_FI_DRIVER_VERSION="580.65.06",'
-        'namespace="default",pod="train",container="main"'
-    )
+    labels, xid_labels = label_sets
+    assert xid_labels == labels | {"err_code": "79", "err_msg": "GPU has fallen off the bus"}
+    assert labels == {
+        "gpu": "0",
+        "UUID": uuid(0),
+        "pci_bus_id": "00000000:1B:00.0",
+        "device": "nvidia3",
+        "modelName": "NVIDIA H100",
+        "Hostname": "node-1",
+        "hostname": "node-1",
+        "DCGM_FI_DRIVER_VERSION": "580.65.06",
+        "namespace": "default",
+        "pod": "train",
+        "container": "main",
+    }
     expected = {"DEV_SM_CLOCK": 1980, "DEV_GPU_TEMP": 61, "DEV_POWER_USAGE": 412, "DEV_GPU_UTIL": 57}
     expected |= {"DEV_FB_USED": 2048, "DEV_FB_RESERVED": 512, "DEV_FB_FREE": 79360, "DEV_ENC_UTIL": 7}
     expected |= {"PROF_PIPE_TENSOR_ACTIVE": 0.285, "PROF_DRAM_ACTIVE": 0.2, "PROF_PCIE_TX_BYTES": 57 << 20}
     assert found.items() >= expected.items()
     shared, label_sets = values(1)
-    labels, xid_labels = sorted(label_sets)
-    assert "pod=" not in labels and xid_labels == f'{labels},err_code="0",err_msg="No Error"'
+    labels, xid_labels = label_sets
+    assert "pod" not in labels and xid_labels == labels | {"err_code": "0", "err_msg": "No Error"}
     assert shared.keys() == {name for name in SERIES if not name.startswith("PROF")}
 
 

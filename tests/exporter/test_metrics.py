@@ -1,21 +1,18 @@
 """Scrapes of the real process."""
 
-import gzip
+import ast
 import re
-import urllib.request
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from nearfit.exporter.families import HELP
-from nearfit.runtime.exposition import family, labels
-from tests.support.node import GIB, HOST, MEMORY, PERCENT
+from tests.support.node import GIB, HOST, MEMORY, PERCENT, samples
+from tests.support.scrapes import series_in_both_formats
 from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
 
+ROOT = Path(__file__).parents[2]
 BUSY = [
     f"container_gpu_{name}" for name in ("utilization_ratio", "busy_seconds_total", "energy_joules_total")
 ]
@@ -95,9 +92,27 @@ def test_names_stay_text(rig):
     assert rig.node.series("container_gpu_memory_limit_bytes", "pod") == {name: 10 * GIB}
 
 
+def declared_instruments():
+    """Returns the names, less `nearfit_`, of the instruments that the source of the node and exporter makes.
+
+    The source is read because no one configuration of a running node creates them all.
+    """
+    suffixes = {"Counter": "_total", "Gauge": "", "Histogram": "", "DurationHistogram": ""}
+    for path in (ROOT / "plugin/nearfit").rglob("*.py"):
+        if path.relative_to(ROOT).parts[2] in ("scheduler", "ray"):
+            continue
+        for call in ast.walk(ast.parse(path.read_text())):
+            if isinstance(call, ast.Call) and any(keyword.arg == "registry" for keyword in call.keywords):
+                kind = ast.unparse(call.func).rpartition(".")[2]
+                if kind in suffixes:
+                    name = ast.literal_eval(call.args[0])
+                    yield name.removeprefix("nearfit_").removesuffix("_total") + suffixes[kind]
+
+
 def test_the_manual_lists_every_metric():
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    assert set(re.findall(r"^\| `nearfit_(\w+)` \|", manual, re.MULTILINE)) == set(HELP)
+    manual = (ROOT / "docs/metrics.md").read_text()
+    listed = set(re.findall(r"^\| `nearfit_(\w+)` \|", manual, re.MULTILINE))
+    assert listed == {*HELP, *declared_instruments()}
 
 
 def test_a_gpus_own_readings_are_in_base_units(rig):
@@ -204,16 +219,30 @@ def test_a_pods_pages_come_from_its_cgroup(rig):
     eventually(lambda: rig.node.series("pod_numa_memory_used_bytes", "numa") == {"0": 1024, "1": 7})
 
 
-def test_a_scrape_is_compressed_for_a_client_that_asks(rig):
+def test_openmetrics_has_the_same_series_as_the_text_format(rig):
+    rig.start(dcgm_names="true")
+    pod = rig.run("a", {MEMORY: 10, HOST: 4})
+    rig.standin.also(f"proc gpu=0 pid={pod.pids['main']} mem=1G sm=10", "xid gpu=0 code=31")
+
+    def agreed():
+        text, openmetrics = series_in_both_formats(rig.node)
+        assert text == openmetrics
+        assert {name for name, _ in text} >= {
+            "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION",
+            "nearfit_container_gpu_busy_seconds_total",
+            "nearfit_gpu_xid_errors_total",
+            "process_resident_memory_bytes",
+        }
+        return text
+
+    assert ("nearfit_reconcile_duration_seconds_bucket", frozenset({("le", "10")})) in eventually(agreed)
+
+
+def test_a_scrape_right_after_an_allocation_shows_it_and_the_kubelets_call(rig):
     rig.start()
-    request = urllib.request.Request(f"{rig.node.url()}/metrics", headers={"Accept-Encoding": "gzip"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        assert b"nearfit_gpu_info{" in gzip.decompress(response.read())
-
-
-@given(st.text(st.characters()))
-def test_any_label_value_survives_the_exposition(text):
-    [parsed] = text_string_to_metric_families("".join(family("m", "help", [(labels(a=text, b="x"), True)])))
-    assert [(s.labels, s.value) for s in parsed.samples] == [
-        ({"a": text.encode(errors="replace").decode(), "b": "x"}, 1)
-    ]
+    for count in range(1, 6):
+        rig.node.get("/metrics")
+        rig.run(f"pod-{count}", {MEMORY: 10})
+        scrape = rig.node.get("/metrics")
+        assert sum(samples(scrape, "gpu_memory_assigned_bytes", "gpu").values()) == count * 10 * GIB
+        assert samples(scrape, "kubelet_calls_total", "resource", "method")[MEMORY, "Allocate"] == count

@@ -7,6 +7,7 @@ import pytest
 from tests.support.node import WHOLE
 from tests.support.ray import KINDS, pod_labels, stamp, stored
 from tests.support.scheduler import stored_pod
+from tests.support.scrapes import series_in_both_formats
 from tests.support.waiting import eventually
 
 SECONDS = "ray_gpu_assigned_seconds_total"
@@ -41,6 +42,19 @@ def test_while_the_api_server_is_away_it_serves_the_last_state_and_then_misses_n
     [(name, seconds)] = exporter.series(SECONDS, "name").items()
     assert name == "stays" and seconds > frozen["stays"] + 1
     assert exporter.series("kuberay_cluster_info", "name") == {"stays": 1}
+
+
+def test_openmetrics_has_the_same_series_as_the_text_format(api, start_ray_exporter):
+    api.put("rayjobs", "job", stored("RayJob", "job", {"jobDeploymentStatus": "Failed"}))
+    api.put("rayservices", "serve", stored("RayService", "serve"))
+    exporter = start_ray_exporter(api.env).ready()
+
+    def names_in_both_formats():
+        text, openmetrics = series_in_both_formats(exporter)
+        assert text == openmetrics
+        return {name for name, _ in text}
+
+    assert eventually(names_in_both_formats) >= {"kuberay_job_info", f"nearfit_{SECONDS}"}
 
 
 def test_a_kind_that_is_forbidden_or_unreadable_spares_the_others(api, start_ray_exporter):

@@ -2,9 +2,11 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+from prometheus_client import CollectorRegistry
 from pytest import approx
 
 from nearfit.ray import series
@@ -12,6 +14,8 @@ from nearfit.ray.objects import Name, read_object
 from nearfit.ray.records import RESULTS
 from nearfit.ray.resources import read_node, read_pod
 from nearfit.ray.tracker import MOST_IDLE_NAMESPACES, UsageTracker
+from nearfit.runtime.http import Request
+from nearfit.runtime.scrapes import ScrapeCache
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, samples
 from tests.support.ray import condition, pod_labels, stamp, stored
 from tests.support.scheduler import node_object, stored_pod
@@ -63,10 +67,9 @@ class Scene:
 
     def __call__(self, name, *keys):
         self.wait(0)
-        pieces = (
-            render(self.tracker) for render in (series.of_kuberay, series.of_objects, series.of_namespaces)
-        )
-        return samples("".join(piece for some in pieces for piece in some), name, *keys or ["name"])
+        cache = ScrapeCache(CollectorRegistry(), partial(series.collect, with_kuberay=True))
+        scrape = b"".join(cache.respond(Request(), self.tracker.snapshot(), ()).body)
+        return samples(scrape.decode(), name, *keys or ["name"])
 
 
 @pytest.fixture
@@ -273,6 +276,21 @@ def test_an_odd_status_or_spec_costs_only_its_own_series(kind, scene):
         )
     assert len(scene("ray_info")) == len(statuses) + 1
     assert scene(DURATION)["good"] == 5 and min(scene(DURATION).values()) >= 0
+
+
+def test_a_snapshot_keeps_its_figures_while_the_tracker_changes(scene):
+    scene.put("RayJob", "job", running())
+    scene.put("RayCluster", "c", made_by=("RayJob", "job"))
+    scene.pod("a", "c", {WHOLE: 1})
+    scene.wait(10)
+    snapshot = scene.tracker.snapshot()
+    before = list(series.collect(snapshot, with_kuberay=True))
+
+    scene.put("RayJob", "job", running(state="Complete", endTime=stamp(1010)))
+    scene.wait(10)
+
+    assert list(series.collect(snapshot, with_kuberay=True)) == before
+    assert scene(SECONDS) == {"job": 20, "c": 20}
 
 
 def test_users_text_stays_text(scene):

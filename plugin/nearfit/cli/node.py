@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
 from prometheus_client import CollectorRegistry
 
 from nearfit import __version__
@@ -39,7 +38,16 @@ from nearfit.node.manager.reconciler import Reconciler
 from nearfit.node.manager.store import Busy, StateStore
 from nearfit.node.pod_names import PodNames
 from nearfit.runtime import logs
-from nearfit.runtime.http import NODE_SOCKET, Response, Routes, probe, serve_port, serve_socket
+from nearfit.runtime.http import (
+    NODE_SOCKET,
+    Handler,
+    Request,
+    Response,
+    Routes,
+    probe,
+    serve_port,
+    serve_socket,
+)
 from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
@@ -59,7 +67,7 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
         api.kept_annotations = {rule.pod_explicitly_annotation_key for rule in knobs.values()}
     if settings.serves_devices:
         check_directory(settings.plugins_dir)
-    routes: dict[str, Callable[[], Response]] = {}
+    routes: dict[str, Handler] = {}
     store, address = _open_store(settings, sampling, routes)
     logs.name_pods(PodNames(settings.log_root, api, lambda: store.state).find)
     first_reading = _wait_for_gpus(settings, source, store.state)
@@ -83,11 +91,11 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     collector = Collector(settings, source, usage, view, api)
     collector.subscribers.append(node.watchdog.observe)
 
-    def status() -> Response:
+    def status(_: Request) -> Response:
         found = report(
             store.state, read_names(settings.log_root), warnings(), _in_force(collector.snapshot())
         )
-        return Response(msgspec.json.encode(found), "application/json")
+        return Response.json(found)
 
     routes |= {
         "/metrics": metrics_route(settings, collector.snapshot, registry),
@@ -163,7 +171,7 @@ def _api(settings: NodeSettings, registry: CollectorRegistry) -> NodePods | None
 
 
 def _open_store(
-    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Callable[[], Response]]
+    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Handler]
 ) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:

@@ -1,9 +1,13 @@
 """The same readings under dcgm-exporter's names, units and labels."""
 
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
 from nearfit.exporter.snapshot import GpuSnapshot, Snapshot
 from nearfit.exporter.xid_names import xid_name
 from nearfit.model.units import MIB
-from nearfit.runtime.exposition import family, labels
+from nearfit.runtime.metrics import Labels, family, labels
 
 # After DCGM_FI_: the reading, how many of DCGM's unit make one of ours, and the help.
 SERIES = {
@@ -46,25 +50,23 @@ SERIES = {
 }
 
 
-def render(snapshot: Snapshot, hostname: str) -> list[str]:
+def collect(snapshot: Snapshot, hostname: str) -> Iterator[Metric]:
     gpus = [
         (_labels(found, snapshot.driver, hostname), found.values | {"last_xid": [0, *found.xids][-1]})
         for found in snapshot.gpus
     ]
-    pieces = []
     for name, (reading, scale, help) in SERIES.items():
         samples = [(key, round(values[reading] * scale, 6)) for key, values in gpus if reading in values]
         if reading == "last_xid":
-            samples = [(f"{key},{_xid_labels(int(code))}", code) for key, code in samples]
-        pieces += family(f"DCGM_FI_{name}", help, samples, counter=reading.endswith("_total"))
-    return pieces
+            samples = [(key | _xid_labels(int(code)), code) for key, code in samples]
+        yield from family(f"DCGM_FI_{name}", help, samples, is_counter=reading.endswith("_total"))
 
 
-def _xid_labels(code: int) -> str:
+def _xid_labels(code: int) -> Labels:
     return labels(err_code=code, err_msg=xid_name(code))
 
 
-def _labels(found: GpuSnapshot, driver: str, hostname: str) -> str:
+def _labels(found: GpuSnapshot, driver: str, hostname: str) -> Labels:
     gpu = found.gpu
     pairs = {
         "gpu": gpu.index,

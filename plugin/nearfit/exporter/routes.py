@@ -2,20 +2,19 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Metric
 
 from nearfit.config.exporter import ExporterSettings
 from nearfit.exporter import dcgm, metrics
 from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
 from nearfit.host.procfs import process_name
-from nearfit.runtime.exposition import CONTENT_TYPE
-from nearfit.runtime.http import Response
-from nearfit.runtime.metrics import render
+from nearfit.runtime.http import Handler, Request, Response
+from nearfit.runtime.scrapes import ScrapeCache
 
 MOST_PROCESSES = 20
 _MOST_NAMES = 500
@@ -39,21 +38,24 @@ def top(snapshot: Snapshot, proc_root: Path) -> Top:
     return Top(snapshot, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
 
 
-def top_route(snapshot: Callable[[], Snapshot], proc_root: Path) -> Callable[[], Response]:
-    return lambda: Response(msgspec.json.encode(top(snapshot(), proc_root)), "application/json")
+def top_route(latest: Callable[[], Snapshot], proc_root: Path) -> Handler:
+    return lambda _: Response.json(top(latest(), proc_root))
 
 
 def metrics_route(
-    settings: ExporterSettings,
-    snapshot: Callable[[], Snapshot],
-    registry: CollectorRegistry,
-) -> Callable[[], Response]:
+    settings: ExporterSettings, latest: Callable[[], Snapshot], registry: CollectorRegistry
+) -> Handler:
     hostname = os.environ.get("NODE_NAME") or socket.gethostname()
 
-    def answer() -> Response:
-        now = snapshot()
-        pieces = [*metrics.render(now), render(registry)[0].decode()]
-        pieces += dcgm.render(now, hostname) if settings.dcgm_names else []
-        return Response("".join(pieces).encode(), CONTENT_TYPE)
+    def collect(snapshot: Snapshot) -> Iterator[Metric]:
+        yield from metrics.collect(snapshot)
+        if settings.dcgm_names:
+            yield from dcgm.collect(snapshot, hostname)
+
+    cache = ScrapeCache(registry, collect)
+
+    def answer(request: Request) -> Response:
+        snapshot = latest()
+        return cache.respond(request, snapshot, metrics.collect_ages(snapshot))
 
     return answer

@@ -1,13 +1,15 @@
 """A scrape: KubeRay's nine metrics, and ours."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+from prometheus_client import Metric
 
 from nearfit.kube.informer import Informer
 from nearfit.ray.objects import CLUSTER, JOB, KINDS, SERVICE
 from nearfit.ray.records import Record
-from nearfit.ray.tracker import UsageTracker
-from nearfit.runtime.exposition import Sample, column, family, labels
+from nearfit.ray.tracker import UsageSnapshot
+from nearfit.runtime.metrics import Labels, Series, family, labels
 
 HELP = {
     "kuberay_cluster_info": "1 for each RayCluster, with the kind that made it.",
@@ -37,107 +39,112 @@ HELP = {
 }
 
 
-def _family(name: str, samples: Iterable[Sample]) -> list[str]:
-    return family(name, HELP[name], samples)
+_Records = list[tuple[Labels, Record]]
+
+_OBJECT_VALUES: dict[str, Callable[[Record], float | None]] = {
+    "gpu_assigned": lambda record: record.resources.gpus,
+    "gpu_memory_assigned_bytes": lambda record: record.resources.gpu_memory,
+    "numa_memory_assigned_bytes": lambda record: record.resources.numa_memory,
+    "pods_waiting": lambda record: record.pods_waiting,
+    "gpu_assigned_seconds_total": lambda record: record.gpu_seconds if record.is_counted else None,
+    "gpu_wait_seconds_total": lambda record: record.wait_seconds if record.is_counted else None,
+}
 
 
-def of_kuberay(tracker: UsageTracker) -> Iterator[str]:
-    by_kind: dict[str, list[tuple[str, Record]]] = {kind: [] for kind in KINDS}
-    for name, record in tracker.records.items():
-        by_kind[name.kind].append(
-            (labels(name=name.name, namespace=name.namespace, uid=record.object.uid), record)
-        )
-    clusters, jobs, services = by_kind[CLUSTER], by_kind[JOB], by_kind[SERVICE]
+def collect(snapshot: UsageSnapshot, *, with_kuberay: bool) -> Iterator[Metric]:
+    if with_kuberay:
+        yield from _kuberay_clusters(_of_kind(snapshot, CLUSTER))
+        yield from _kuberay_jobs(_of_kind(snapshot, JOB))
+        yield from _kuberay_services(_of_kind(snapshot, SERVICE))
+    yield from _objects(snapshot)
+    yield from _namespaces(snapshot)
 
-    origins = ((key, record.object.origin_kind) for key, record in clusters)
-    yield from _family(
-        "kuberay_cluster_info", ((f"{key},{labels(owner_kind=k or 'None')}", 1) for key, k in origins)
-    )
+
+def collect_informers(by_kind: Mapping[str, Informer[Any, Any]]) -> Iterator[Metric]:
+    synced = {kind: informer for kind, informer in by_kind.items() if informer.has_synced}
+    ages = ((labels(kind=kind), informer.age) for kind, informer in synced.items())
+    yield from _family("nearfit_ray_state_age_seconds", ages)
+    crds = ((labels(kind=kind), not informer.is_absent) for kind, informer in synced.items() if kind in KINDS)
+    yield from _family("nearfit_ray_crd_installed", crds)
+
+
+def _family(name: str, series: Iterable[Series]) -> Iterator[Metric]:
+    return family(name, HELP[name], series)
+
+
+def _of_kind(snapshot: UsageSnapshot, kind: str) -> _Records:
+    """Returns the records of one kind, each with KubeRay's labels."""
+    return [
+        (labels(name=name.name, namespace=name.namespace, uid=record.object.uid), record)
+        for record in snapshot.records
+        if (name := record.object.name).kind == kind
+    ]
+
+
+def _kuberay_clusters(clusters: _Records) -> Iterator[Metric]:
+    infos = ((key | labels(owner_kind=record.object.origin_kind or "None"), 1) for key, record in clusters)
+    yield from _family("kuberay_cluster_info", infos)
     yield from _family("kuberay_cluster_condition_provisioned", _condition(clusters, "RayClusterProvisioned"))
-    yield from _family(
-        "kuberay_cluster_provisioned_duration_seconds", ((key, r.provisioned_in) for key, r in clusters)
-    )
+    durations = ((key, record.provisioned_in) for key, record in clusters)
+    yield from _family("kuberay_cluster_provisioned_duration_seconds", durations)
 
+
+def _kuberay_jobs(jobs: _Records) -> Iterator[Metric]:
     yield from _family("kuberay_job_info", ((key, 1) for key, _ in jobs))
     states = ((key, record.object.status.deployment) for key, record in jobs if record.object.status)
-    known = ((f"{key},{labels(deployment_status=state)}", 1) for key, state in states if state is not None)
+    known = ((key | labels(deployment_status=state), 1) for key, state in states if state is not None)
     yield from _family("kuberay_job_deployment_status", known)
     attempts = (
-        (f"{key},{labels(job_deployment_status=state, retry_count=count)}", took)
+        (key | labels(job_deployment_status=state, retry_count=count), seconds)
         for key, record in jobs
-        for (state, count), took in record.attempts.items()
+        for (state, count), seconds in record.attempts.items()
     )
     yield from _family("kuberay_job_execution_duration_seconds", attempts)
 
+
+def _kuberay_services(services: _Records) -> Iterator[Metric]:
     yield from _family("kuberay_service_info", ((key, 1) for key, _ in services))
     yield from _family("kuberay_service_condition_ready", _condition(services, "Ready"))
-    yield from _family(
-        "kuberay_service_condition_upgrade_in_progress", _condition(services, "UpgradeInProgress")
-    )
+    upgrades = _condition(services, "UpgradeInProgress")
+    yield from _family("kuberay_service_condition_upgrade_in_progress", upgrades)
 
 
-def _condition(objects: Sequence[tuple[str, Record]], kind: str) -> Iterator[Sample]:
-    for key, record in objects:
+def _condition(records: _Records, kind: str) -> Iterator[Series]:
+    for key, record in records:
         if status := record.object.status:
             holds = kind in status.conditions and status.conditions[kind].holds
-            yield f'{key},condition="{"true" if holds else "false"}"', 1
+            yield key | {"condition": "true" if holds else "false"}, 1
 
 
-def of_objects(tracker: UsageTracker) -> Iterator[str]:
-    keys = {name: labels(**name._asdict()) for name in tracker.records}
-    with_uid = {
-        name: f"{keys[name]},{labels(uid=record.object.uid)}" for name, record in tracker.records.items()
-    }
-    records, listed = tracker.records.values(), list(keys.values())
-    yield from _family("nearfit_ray_info", ((key, 1) for key in with_uid.values()))
-    results = ((keys[record.object.name], record.result) for record in records)
-    yield from _family(
-        "nearfit_ray_job_result",
-        ((f"{key},{labels(status=r[0], reason=r[1])}", 1) for key, r in results if r),
+def _objects(snapshot: UsageSnapshot) -> Iterator[Metric]:
+    records = [(labels(**record.object.name._asdict()), record) for record in snapshot.records]
+    yield from _family("nearfit_ray_info", ((key | labels(uid=r.object.uid), 1) for key, r in records))
+    results = (
+        (key | labels(status=result[0], reason=result[1]), 1)
+        for key, record in records
+        if (result := record.result)
     )
-    columns: dict[str, list[float | None]] = {
-        "gpu_assigned": [record.resources.gpus for record in records],
-        "gpu_memory_assigned_bytes": [record.resources.gpu_memory for record in records],
-        "numa_memory_assigned_bytes": [record.resources.numa_memory for record in records],
-        "pods_waiting": [record.pods_waiting for record in records],
-        "gpu_assigned_seconds_total": [
-            record.gpu_seconds if record.is_counted else None for record in records
-        ],
-        "gpu_wait_seconds_total": [record.wait_seconds if record.is_counted else None for record in records],
-    }
-    for name, values in columns.items():
-        yield from column(f"nearfit_ray_{name}", HELP[f"nearfit_ray_{name}"], listed, values)
+    yield from _family("nearfit_ray_job_result", results)
+    for name, value_of in _OBJECT_VALUES.items():
+        yield from _family(f"nearfit_ray_{name}", ((key, value_of(record)) for key, record in records))
     shares = (
-        (f"{with_uid[charge.record.object.name]},{labels(pod=tracked.pod.name, pod_uid=uid)}", charge.share)
-        for uid, tracked in tracker.pods.items()
-        for charge in tracked.charges
-        if charge.share and tracker.records.get(charge.record.object.name) is charge.record
+        (labels(**payer.name._asdict(), uid=payer.uid, pod=pod.name, pod_uid=pod.uid), share)
+        for payer, pod, share in snapshot.pod_shares
     )
     yield from _family("nearfit_ray_pod_share_ratio", shares)
-    yield from _family(
-        "nearfit_ray_unreadable_objects", [("", sum(not record.object.status for record in records))]
-    )
+    unreadable = sum(not record.object.status for record in snapshot.records)
+    yield from _family("nearfit_ray_unreadable_objects", [({}, unreadable)])
 
 
-def of_namespaces(tracker: UsageTracker) -> Iterator[str]:
-    name, each = (
-        "nearfit_ray_namespace_{}_total".format,
-        [(labels(namespace=n), t) for n, t in tracker.totals.items()],
-    )
-    yield from _family(name("gpu_assigned_seconds"), ((key, totals.gpu_seconds) for key, totals in each))
-    yield from _family(name("gpu_wait_seconds"), ((key, totals.wait_seconds) for key, totals in each))
+def _namespaces(snapshot: UsageSnapshot) -> Iterator[Metric]:
+    namespaces = [(labels(namespace=name), totals) for name, totals in snapshot.totals.items()]
+    assigned = ((key, totals.gpu_seconds) for key, totals in namespaces)
+    yield from _family("nearfit_ray_namespace_gpu_assigned_seconds_total", assigned)
+    waits = ((key, totals.wait_seconds) for key, totals in namespaces)
+    yield from _family("nearfit_ray_namespace_gpu_wait_seconds_total", waits)
     results = (
-        (f"{key},{labels(status=status, reason=reason)}", count)
-        for key, totals in each
+        (key | labels(status=status, reason=reason), count)
+        for key, totals in namespaces
         for (status, reason), count in totals.results.items()
     )
-    yield from _family(name("jobs"), results)
-
-
-def of_informers(by_kind: Mapping[str, Informer[Any, Any]]) -> Iterator[str]:
-    listed = {kind: informer for kind, informer in by_kind.items() if informer.has_synced}
-    yield from _family(
-        "nearfit_ray_state_age_seconds", ((labels(kind=kind), f.age) for kind, f in listed.items())
-    )
-    crds = ((labels(kind=kind), not informer.is_absent) for kind, informer in listed.items() if kind in KINDS)
-    yield from _family("nearfit_ray_crd_installed", crds)
+    yield from _family("nearfit_ray_namespace_jobs_total", results)

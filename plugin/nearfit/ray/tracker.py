@@ -1,7 +1,8 @@
 """The Ray objects and their pods, and the time that each has been charged for. Not safe for threads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nearfit.model.units import PodUid
 from nearfit.ray.charges import Charge, Charges
@@ -20,6 +21,20 @@ class TrackedPod:
     counted_to: float = 0
     owner: OwnerRef | None = None
     charges: list[Charge] = field(default_factory=list)
+
+
+class PodShare(NamedTuple):
+    payer: RayObject
+    pod: RayPod
+    share: float
+
+
+class UsageSnapshot(NamedTuple):
+    """A copy of the tracker's figures, which can be rendered while the tracker changes."""
+
+    records: list[Record]
+    pod_shares: list[PodShare]
+    totals: dict[str, Totals]
 
 
 class UsageTracker:
@@ -94,6 +109,18 @@ class UsageTracker:
         idle = sorted((totals.used, name) for name, totals in self.totals.items() if totals.used < now)
         for _, namespace in idle[:-MOST_IDLE_NAMESPACES]:
             del self.totals[namespace]
+
+    def snapshot(self) -> UsageSnapshot:
+        return UsageSnapshot(
+            [replace(record, attempts=record.attempts.copy()) for record in self.records.values()],
+            [
+                PodShare(charge.record.object, tracked.pod, charge.share)
+                for tracked in self.pods.values()
+                for charge in tracked.charges
+                if charge.share and self.records.get(charge.record.object.name) is charge.record
+            ],
+            {name: replace(totals, results=totals.results.copy()) for name, totals in self.totals.items()},
+        )
 
     def _for_totals(self, moment: float) -> float:
         return max(moment, self.counted_to)

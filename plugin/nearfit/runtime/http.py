@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
-import gzip
 import http.client
 import logging
 import os
 import re
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from nearfit.config.values import Address
 from nearfit.model.errors import NearfitError
@@ -29,26 +31,42 @@ MOST_ANSWERS = 32
 """For each route. An answer stays in memory until its client has read it."""
 _REPLY_SECONDS = 30
 _LONGEST_HEAD = 16384
-_WORTH_COMPRESSING = 4096
+_LONGEST_COPIED = 1 << 16
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r?\n")
+_ACCEPT = re.compile(rb"^accept:([^\r\n]*)", re.IGNORECASE | re.MULTILINE)
 _ACCEPTS_GZIP = re.compile(rb"^accept-encoding:.*gzip", re.IGNORECASE | re.MULTILINE)
 
 
+class Request(NamedTuple):
+    accept: str = ""
+    """The value of the Accept header."""
+    accepts_gzip: bool = False
+    received: float = 0
+    """When the request arrived, by the monotonic clock. It may have waited in its route's queue since."""
+
+
 class Response(NamedTuple):
-    body: bytes
+    body: Sequence[bytes]
+    """The parts are sent in turn, so that responses can share large ones without a copy."""
     content_type: str = "text/plain; charset=utf-8"
     status: int = HTTPStatus.OK
+    is_gzipped: bool = False
+
+    @classmethod
+    def json(cls, value: object) -> "Response":
+        return cls([msgspec.json.encode(value)], "application/json")
 
 
-Routes = Mapping[str, Callable[[], Response]]
+Handler = Callable[[Request], Response]
+Routes = Mapping[str, Handler]
 
 
-def probe(faults: Callable[[], Sequence[str]]) -> Callable[[], Response]:
-    def answer() -> Response:
+def probe(faults: Callable[[], Sequence[str]]) -> Handler:
+    def answer(_: Request) -> Response:
         found = faults()
         status = HTTPStatus.SERVICE_UNAVAILABLE if found else HTTPStatus.OK
-        return Response(("\n".join(found or ["ok"]) + "\n").encode(), status=status)
+        return Response([("\n".join(found or ["ok"]) + "\n").encode()], status=status)
 
     return answer
 
@@ -81,11 +99,12 @@ class _Server:
             deadlines.clear(connection)
             deadlines = self._queued[route]
             deadlines.set(connection, _REPLY_SECONDS, task.cancel)
-            reply = await loop.run_in_executor(self._threads[route], _reply, head, answer)
+            response = await loop.run_in_executor(self._threads[route], answer, _parse(head))
             deadlines.clear(connection)
             deadlines = self._answering[route]
             deadlines.set(connection, _REPLY_SECONDS, task.cancel)
-            await loop.sock_sendall(connection, reply)
+            for part in _serialize(response, with_body=not head.startswith(b"HEAD ")):
+                await loop.sock_sendall(connection, part)
         except ConnectionError:
             pass
         except Exception:
@@ -94,7 +113,7 @@ class _Server:
             deadlines.clear(connection)
             connection.close()
 
-    def _route(self, head: bytes) -> tuple[str, Callable[[], Response]]:
+    def _route(self, head: bytes) -> tuple[str, Handler]:
         """The route is empty for a request that is refused."""
         request = _REQUEST_LINE.match(head)
         if len(head) > _LONGEST_HEAD:
@@ -108,17 +127,25 @@ class _Server:
             return route, answer
         else:
             status, text = HTTPStatus.NOT_FOUND, f"Try {', '.join(self._routes)}"
-        return "", lambda: Response(f"{text}\n".encode(), status=status)
+        return "", lambda _: Response([f"{text}\n".encode()], status=status)
 
 
-def _reply(request: bytes, answer: Callable[[], Response]) -> bytes:
-    body, content_type, status = answer()
-    lines = [f"HTTP/1.0 {status:d} {HTTPStatus(status).phrase}", f"Content-Type: {content_type}"]
-    if len(body) > _WORTH_COMPRESSING and _ACCEPTS_GZIP.search(request):
-        body = gzip.compress(body, compresslevel=1)
-        lines.append("Content-Encoding: gzip")
-    lines.append(f"Content-Length: {len(body)}")
-    return "\r\n".join([*lines, "", ""]).encode() + (b"" if request.startswith(b"HEAD ") else body)
+def _parse(head: bytes) -> Request:
+    accept = b",".join(_ACCEPT.findall(head)).decode("latin-1")
+    return Request(accept, bool(_ACCEPTS_GZIP.search(head)), time.monotonic())
+
+
+def _serialize(response: Response, *, with_body: bool) -> list[bytes]:
+    length = sum(map(len, response.body))
+    lines = [
+        f"HTTP/1.0 {response.status:d} {HTTPStatus(response.status).phrase}",
+        f"Content-Type: {response.content_type}",
+        *(["Content-Encoding: gzip"] if response.is_gzipped else []),
+        f"Content-Length: {length}",
+    ]
+    parts = ["\r\n".join([*lines, "", ""]).encode(), *(response.body if with_body else ())]
+    # Many small writes would cost more than one copy.
+    return parts if length > _LONGEST_COPIED else [b"".join(parts)]
 
 
 def serve_port(address: Address, routes: Routes, tasks: TaskRunner) -> Address:

@@ -1,10 +1,11 @@
 """What every component's scrape has in common. prometheus-client holds and renders all series."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.samples import Sample
 
 from nearfit import __version__
 
@@ -12,6 +13,10 @@ DURATION_BUCKETS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 30)
 
 # In the text format, each `_created` series would be one more gauge beside every counter.
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+Labels = dict[str, str]
+Series = tuple[Labels, float | None]
+"""A value of None is unknown, and has no series."""
 
 
 class DurationHistogram(prometheus_client.Histogram):
@@ -34,6 +39,26 @@ class DurationHistogram(prometheus_client.Histogram):
                 if "le" in sample.labels:
                     sample.labels["le"] = sample.labels["le"].removesuffix(".0")
             yield family
+
+
+def labels(**pairs: object) -> Labels:
+    """Replaces lone surrogates, which names from the file system can hold and UTF-8 cannot encode."""
+    return {name: str(value).encode(errors="replace").decode() for name, value in pairs.items()}
+
+
+def family(
+    name: str, documentation: str, series: Iterable[Series], *, is_counter: bool = False
+) -> Iterator[Metric]:
+    """Yields the family of series with exactly this name, unless no value is known.
+
+    A name that ends in `_total` is a counter's. The library would add that suffix to any other counter, and
+    OpenMetrics demands it, so a counter without it has the type `unknown`.
+    """
+    stem = name.removesuffix("_total")
+    metric = Metric(stem, documentation, "counter" if stem != name else "unknown" if is_counter else "gauge")
+    metric.samples = [Sample(name, key, value) for key, value in series if value is not None]
+    if metric.samples:
+        yield metric
 
 
 def process_registry() -> CollectorRegistry:
