@@ -9,11 +9,11 @@ from nearfit.cli import service
 from nearfit.config.node import NodeSettings
 from nearfit.config.values import Reserve
 from nearfit.exporter.collector import Collector
-from nearfit.exporter.pod_resources import PodResources
+from nearfit.exporter.other_plugins import OtherPluginsView
 from nearfit.exporter.routes import metrics_route, top_route
-from nearfit.exporter.views import OtherPluginsView
 from nearfit.host.inventory import Inventory, missing_driver
 from nearfit.kube.pods import NodePods
+from nearfit.kubelet.pod_resources import PodResourcesClient
 from nearfit.runtime.http import EXPORTER_SOCKET, probe, serve_port, serve_socket
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ def start_standalone_collector(
     source, usage, _, tasks = sampling
     # A config file that is shared with the node may name a reserve, and nothing is sold here.
     inventory = Inventory(replace(settings, reserved_memory=Reserve()), source, read_only=read_only)
-    kubelet = PodResources(settings.kubelet_dir)
+    kubelet = PodResourcesClient(settings.kubelet_dir)
     kubelet.start(tasks)
     source.wait_until_read(service.WAIT_FOR_GPUS)
-    kubelet.asked.wait(_WAIT_FOR_KUBELET)
+    kubelet.has_polled.wait(_WAIT_FOR_KUBELET)
     collector = Collector(settings, source, usage, OtherPluginsView(inventory, kubelet), api)
     collector.start(tasks)
     return collector
