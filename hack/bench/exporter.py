@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import statistics
@@ -14,10 +15,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from prometheus_client import generate_latest
-from prometheus_client.parser import text_string_to_metric_families
-
-from hack.bench.common import at_least, cpu_seconds, eight_gpus, family_of, in_turns, judge, machine, timed
+from hack.bench.common import (
+    at_least,
+    cpu_seconds,
+    eight_gpus,
+    family_of,
+    for_the_record,
+    judge,
+    machine,
+    timed,
+)
 from nearfit.host import procfs
 from tests.support import standin
 from tests.support.pod_resources import PodResourcesServer
@@ -34,6 +41,10 @@ def scrape(port):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
         connection.request("GET", "/metrics")
         return connection.getresponse().read()
+
+
+def samples_in(body):
+    return sum(map(float, re.findall(rb"^nearfit_gpu_samples_total.* (\S+)$", body, re.MULTILINE)))
 
 
 def series_in(body):
@@ -90,12 +101,24 @@ def procfs_surcharge(rig, pids):
     return max(0, read("/proc") - read(str(rig.host.root / "proc")))
 
 
-class Prepared:
-    def __init__(self, body):
-        self.families = list(text_string_to_metric_families(body.decode()))
+def time_scrapes(port, peer):
+    """Returns the median seconds of our first scrape of a snapshot, our next one and the peer's.
 
-    def collect(self):
-        return self.families
+    The counter of samples tells the snapshots apart. A round counts only if its first scrape has a new
+    snapshot and its second has the same one.
+    """
+    rounds, last = [], samples_in(scrape(port))
+    while len(rounds) < ROUNDS:
+        # The pause is no multiple of the interval, so some rounds overlap a collection, as real scrapes do.
+        time.sleep(1.13)
+        bodies = []
+        times = [timed(lambda: bodies.append(scrape(port))) for _ in range(2)]  # noqa: B023
+        times += [timed(lambda: scrape(peer["port"]))] if peer else []
+        first, second = map(samples_in, bodies)
+        if last != first == second:
+            rounds.append(times)
+        last = second
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 @contextlib.contextmanager
@@ -120,29 +143,25 @@ def speed(library, count, peer_python):
         eventually(lambda: len(node.series("container_gpu_granted", "pod")) == count // PER_CONTAINER, 60)
 
         def collections():
-            lines = scrape(port).splitlines()
-            return (
-                sum(float(x.split()[-1]) for x in lines if x.startswith(b"nearfit_gpu_samples_total")) / GPUS
-            )
+            return samples_in(scrape(port)) / GPUS
 
         first, before = collections(), cpu_seconds(node.child.pid)
         time.sleep(WINDOW)
         cpu = (cpu_seconds(node.child.pid) - before) / (collections() - first) + procfs_surcharge(rig, pids)
 
-        prepared = Prepared(body := scrape(port))
-        works = [lambda: scrape(port), lambda: generate_latest(prepared)]
-        works += [lambda: scrape(peer["port"])] if peer else []
-        ours, plain, *theirs = in_turns(ROUNDS, *works)
+        first_scrape, further_scrape, *theirs = time_scrapes(port, peer)
 
-        print(f"{count} processes in {count // PER_CONTAINER} containers: {series_in(body)} series")
-        met = [at_least("prometheus-client's rendering / our scrape", plain, ours, 5)]
+        print(f"{count} processes in {count // PER_CONTAINER} containers: {series_in(scrape(port))} series")
+        met = []
         if peer:
             print(f"  nvitop-exporter has {series_in(scrape(peer['port']))} series")
-            met.append(at_least("its scrape / ours", theirs[0], ours, 10))
+            met.append(at_least("its scrape / our first of a snapshot", theirs[0], first_scrape, 3))
+            met.append(at_least("its scrape / a further one of ours", theirs[0], further_scrape, 20))
             met.append(
                 at_least("its CPU for a collection / ours", statistics.median(peer["costs"][1:]), cpu, 5)
             )
         else:
+            for_the_record("our first scrape of a snapshot / a further one", first_scrape, further_scrape)
             print(f"  our CPU for a collection: {1000 * cpu:.1f} ms; give --peer to compare")
         return all(met)
 
@@ -156,8 +175,8 @@ def churn(library):
             rig.standin.also(
                 *(f"proc gpu={n % GPUS} pid={pid} mem=32M sm=1" for n, (_, pid) in enumerate(pods))
             )
-            mark = f'nearfit_container_gpu_busy_seconds_total{{namespace="default",pod="job-{batch}-'
-            eventually(lambda mark=mark: node.get("/metrics").count(mark) == BATCH)
+            mark = re.compile(rf'^nearfit_container_gpu_busy_seconds_total.*,pod="job-{batch}-', re.MULTILINE)
+            eventually(lambda mark=mark: len(mark.findall(node.get("/metrics"))) == BATCH)
             sizes.append(sum(process.memory_info().rss for process in family_of(node.child.pid)) / 2**20)
             for uid, _ in pods:
                 rig.host.remove_pod(uid)

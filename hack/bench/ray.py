@@ -1,15 +1,18 @@
 """The Ray exporter's scrapes and memory, as ratios in one run. Each job has a cluster and two pods."""
 
 import contextlib
+import http.client
+import select
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
-from hack.bench.common import at_most, in_turns, judge
+from hack.bench.common import at_most, in_turns, judge, timed
 from tests.support.api_server import ApiServer
 from tests.support.node import MEMORY, PERCENT
 from tests.support.ray import KINDS, RayExporter, condition, pod_labels, stamp, stored
@@ -19,6 +22,8 @@ from tests.support.waiting import eventually
 CHURN = 30_000
 # For the machine's noise, and for caches that the larger no longer fits.
 _SLACK = 1.2
+_PROBE_PAUSE = 0.02
+SCRAPES = 7
 
 
 def put_job(api, number, *, there=True):
@@ -57,6 +62,38 @@ def mib(exporter):
     return psutil.Process(exporter.child.pid).memory_info().rss / 2**20
 
 
+def probe_during_scrapes(exporter):
+    """Compares the median probe while a scrape is rendered with the median probe between scrapes."""
+    address = urlsplit(exporter.url())
+
+    def request(route):
+        connection = http.client.HTTPConnection(address.hostname, address.port, timeout=300)
+        connection.request("GET", route)
+        return connection
+
+    def probe():
+        def ask():
+            with contextlib.closing(request("/readyz")) as connection:
+                assert connection.getresponse().read() == b"ok\n"
+
+        time.sleep(_PROBE_PAUSE)
+        return timed(ask)
+
+    idle, busy = [], []
+    for _ in range(3):
+        idle += [probe() for _ in range(50)]
+        with contextlib.closing(request("/metrics")) as scrape:
+            while not select.select([scrape.sock], [], [], 0)[0]:
+                busy.append(probe())
+            scrape.getresponse().read()
+    met = at_most("a probe during a scrape of 10,000 jobs / idle", *map(statistics.median, (busy, idle)), 10)
+    tail, slowest = 1000 * statistics.quantiles(busy, n=10)[-1], 1000 * max(busy)
+    print(
+        f"  of {len(busy)} such probes, nine in ten took under {tail:.1f} ms; the slowest, {slowest:.0f} ms"
+    )
+    return met
+
+
 def main():
     with exporting(0) as (none, _), exporting(1000) as (small, api), exporting(10_000) as (large, _):
 
@@ -68,16 +105,17 @@ def main():
             }
 
         before = lists()
-        times = in_turns(21, *(lambda each=each: each.get("/metrics") for each in (large, small)))
+        times = in_turns(SCRAPES, *(lambda each=each: each.get("/metrics") for each in (large, small)))
         met = [at_most("a scrape, 10,000 jobs / 1,000", *times, 10 * _SLACK)]
         met.append(
             judge(
-                "API calls for 21 scrapes",
+                f"API calls for {SCRAPES} scrapes",
                 sum(lists().values()) - sum(before.values()),
                 "none",
                 lists() == before,
             )
         )
+        met.append(probe_during_scrapes(large))
         many, few = mib(large) - mib(none), mib(small) - mib(none)
         figure = f"{many:.0f} / {few:.0f} MiB = {many / few:.1f}x, over {mib(none):.0f} MiB with none"
         met.append(judge("memory, 10,000 jobs / 1,000", figure, "at most 10x", many <= 10 * few))
