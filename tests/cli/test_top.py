@@ -7,13 +7,17 @@ import struct
 import subprocess
 import sys
 import termios
+import urllib.error
+from pathlib import Path
 
+import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
 from nearfit.cli.top import fetch_top
 from nearfit.cli.top_printer import top_lines
 from tests.support.node import HOST, MEMORY, PERCENT, nearfit
+from tests.support.processes import hang, link_process, real_process
 from tests.support.standin import gpu
 from tests.support.waiting import eventually
 
@@ -75,6 +79,31 @@ def test_with_the_exporter_alone_any_names_stay_text_within_80_columns(rig):
 
     assert "\x1b" not in text and "(1 PIDs not found)" in text
     assert max(map(cell_len, text.splitlines())) <= 80
+
+
+def test_it_shows_a_processs_user_host_memory_and_cpu_and_the_port_does_not(rig):
+    proc, (_, pid), (_, stuck) = rig.host.root / "proc", rig.outsider("a"), rig.outsider("stuck")
+    (proc / "1/root/etc").mkdir(parents=True)
+    (proc / "1/root/etc/passwd").write_text(f"[b]\x1bal:x:{os.getuid()}:0::/:\n")
+    rig.standin.also(f"proc gpu=0 pid={pid} mem=2G sm=30", f"proc gpu=0 pid={stuck} mem=1G")
+    with real_process(mib=100) as real:
+        link_process(proc, pid, real)
+        link_process(proc, stuck, real)
+        hang(proc / f"{stuck}/statm")
+        node = rig.start()
+        eventually(lambda: len(node.series("container_gpu_processes", "pod")) == 2)
+        maps = Path(f"/proc/{node.child.pid}/maps")
+        assert "_psutil" not in maps.read_text()
+
+        text = top(rig, containing=r"([b]\x1bal)")
+
+    assert rf"{pid} trainer ([b]\x1bal) 2.0 30% CPU 0% RSS 0.1Gi" in words(text)
+    assert f"{stuck} trainer 1.0 0%" in words(text)
+    assert max(map(cell_len, text.splitlines())) <= 80
+    assert "_psutil" in maps.read_text() and "trainer" not in node.get("/metrics")
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        node.get("/top")
+    assert node.kill(signal.SIGTERM) == 0
 
 
 def test_with_nothing_running_it_samples_by_itself_or_says_what_to_do(rig):

@@ -54,7 +54,7 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
         settings.state_dir.mkdir(parents=True, exist_ok=True)
         serve_socket(
             settings.state_dir / EXPORTER_SOCKET,
-            {"/top": top_route(collector.snapshot, settings.proc_root)},
+            {"/top": top_route(settings, collector.snapshot, tasks)},
             tasks,
         )
     except OSError as error:

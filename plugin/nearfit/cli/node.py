@@ -103,7 +103,7 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
         "/readyz": probe(not_ready),
     }
     address = address or serve_port(settings.metrics_address, routes, tasks)
-    private = {"/status": status, "/top": top_route(collector.snapshot, settings.proc_root)}
+    private = {"/status": status, "/top": top_route(settings, collector.snapshot, tasks)}
     _serve_status(settings.state_dir / NODE_SOCKET, private, tasks)
     log.info(
         "nearfit %s has %d GPUs, and serves metrics on %s",

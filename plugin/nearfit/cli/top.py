@@ -15,6 +15,7 @@ from nearfit.cli import service
 from nearfit.cli.status_printer import plain
 from nearfit.cli.top_printer import top_lines
 from nearfit.config.node import NodeSettings
+from nearfit.exporter.process_details import ProcessInspector
 from nearfit.exporter.routes import Top, top
 from nearfit.model.errors import NearfitError
 from nearfit.runtime.http import EXPORTER_SOCKET, NODE_SOCKET, ask_socket
@@ -51,10 +52,11 @@ def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
     while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.snapshot().gpus):
         time.sleep(0.05)
+    inspector = ProcessInspector(settings, sampling.tasks)
     note = f"Sampling directly: {absent}."
     return lambda: top(
         msgspec.structs.replace(snapshot := collector.snapshot(), warnings=[note, *snapshot.warnings]),
-        settings.proc_root,
+        inspector,
     )
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from nearfit.cli.status_printer import bar, blocks_for, plain
 from nearfit.exporter.routes import MOST_PROCESSES, Top, heaviest
 from nearfit.exporter.snapshot import ContainerUsage, GpuSnapshot, Snapshot
+from nearfit.host.gpus import Process
 from nearfit.model.limits import Limit
 from nearfit.model.units import GIB, in_gib
 
@@ -120,11 +121,7 @@ def _gpu(found: GpuSnapshot, top: Top, blocks: str, detail: _Detail) -> Iterator
     for container in sorted(found.containers, key=weight, reverse=True)[:most_containers]:
         yield _container(container)
         shown = heaviest(container.processes)[:processes]
-        for process in shown:
-            name, ratio = top.names.get(process.pid, ""), None if process.busy is None else process.busy / 100
-            yield _line(
-                f"    {process.pid} {name}", _size(process.memory), "", _percent(ratio), "", style="dim"
-            )
+        yield from (_process(process, top) for process in shown)
         if shown and len(container.processes) > len(shown):
             yield Text(f"    and {len(container.processes) - len(shown)} more processes", "dim")
     if hidden > 0 and bars:
@@ -132,6 +129,25 @@ def _gpu(found: GpuSnapshot, top: Top, blocks: str, detail: _Detail) -> Iterator
     if found.unresolved and bars:
         memory = sum(process.memory or 0 for process in found.unresolved)
         yield _line(f"  ({len(found.unresolved)} PIDs not found)", _size(memory), "", "", "", style="dim")
+
+
+def _process(process: Process, top: Top) -> Text:
+    """A process has no allocation or limit, so its use of the host takes the place of those columns."""
+    name = f"    {process.pid} {top.names.get(process.pid, '')}"
+    busy, details = None if process.busy is None else process.busy / 100, top.details.get(process.pid)
+    line = _line(
+        f"{name} ({details.user})" if details else name,
+        _size(process.memory),
+        "",
+        _percent(busy),
+        "",
+        style="dim",
+    )
+    if details:
+        cpu = None if details.cpu_percent is None else details.cpu_percent / 100
+        line.rstrip()
+        line.append(f" CPU{_percent(cpu):>6} RSS{_size(details.resident_bytes):>6}Gi")
+    return line
 
 
 def _container(container: ContainerUsage) -> Text:

@@ -3,43 +3,46 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import msgspec
 from prometheus_client import CollectorRegistry, Metric
 
 from nearfit.config.exporter import ExporterSettings
+from nearfit.config.host import HostSettings
 from nearfit.exporter import dcgm, metrics
+from nearfit.exporter.process_details import ProcessDetails, ProcessInspector
 from nearfit.exporter.snapshot import Snapshot
 from nearfit.host.gpus import Process
-from nearfit.host.procfs import process_name
 from nearfit.runtime.http import Handler, Request, Response
 from nearfit.runtime.scrapes import ScrapeCache
+from nearfit.runtime.tasks import TaskRunner
 
 MOST_PROCESSES = 20
-_MOST_NAMES = 500
+_MOST_INSPECTED = 500
 
 
 class Top(msgspec.Struct):
-    """For `nearfit top`. Process names go only to the socket in the state directory, never to the port."""
+    """The reply to `nearfit top`. It describes users' processes, so the port never serves it."""
 
     snapshot: Snapshot = msgspec.field(name="frame")
     names: dict[int, str]
+    details: dict[int, ProcessDetails] = {}
 
 
 def heaviest(processes: list[Process]) -> list[Process]:
     return sorted(processes, key=lambda process: (-(process.memory or 0), process.pid))[:MOST_PROCESSES]
 
 
-def top(snapshot: Snapshot, proc_root: Path) -> Top:
+def top(snapshot: Snapshot, inspector: ProcessInspector) -> Top:
     listed = [heaviest(container.processes) for found in snapshot.gpus for container in found.containers]
     # Each container's heaviest first, in case there are too many to name them all.
     pids = [each[rank].pid for rank in range(MOST_PROCESSES) for each in listed if rank < len(each)]
-    return Top(snapshot, {pid: process_name(proc_root, pid) for pid in pids[:_MOST_NAMES]})
+    return Top(snapshot, *inspector.inspect(dict.fromkeys(pids[:_MOST_INSPECTED])))
 
 
-def top_route(latest: Callable[[], Snapshot], proc_root: Path) -> Handler:
-    return lambda _: Response.json(top(latest(), proc_root))
+def top_route(settings: HostSettings, latest: Callable[[], Snapshot], tasks: TaskRunner) -> Handler:
+    inspector = ProcessInspector(settings, tasks)
+    return lambda _: Response.json(top(latest(), inspector))
 
 
 def metrics_route(
