@@ -7,12 +7,12 @@ import statistics
 from hack.bench.common import at_most, in_turns, timed
 from hack.bench.extender import eight_gpus
 from nearfit.model.state import NodeState
-from nearfit.scheduler.framework.framework import Profile
-from nearfit.scheduler.framework.nodes import Node
-from nearfit.scheduler.queue.placing import plan
-from nearfit.scheduler.queue.queue import Place, Queue
+from nearfit.scheduler.framework.cycle import Profile
+from nearfit.scheduler.framework.node_info import Node
+from nearfit.scheduler.queue.assignment import plan
+from nearfit.scheduler.queue.sorted_queue import Position, Queue
 from tests.support.node import GIB
-from tests.support.scheduling import cluster_of, pod
+from tests.support.scheduling import cache_of, pod
 
 # What larger caches' misses may add to the logarithm's 1.25.
 _SLACK = 1.2
@@ -22,9 +22,12 @@ def _turnover(size):
     chance, queue, numbers = random.Random(1), Queue(), iter(range(10**9))
 
     def add():
-        place = Place(-chance.randrange(3), chance.random(), number := next(numbers))
+        position = Position(-chance.randrange(3), chance.random(), number := next(numbers))
         queue.add(
-            number, place, namespace := f"team-{chance.randrange(100)}", (place.rank, chance.randrange(10))
+            number,
+            position,
+            namespace := f"team-{chance.randrange(100)}",
+            (position.rank, chance.randrange(10)),
         )
         return namespace
 
@@ -47,22 +50,22 @@ def queue():
 def gangs():
     print("Planning and reserving 64 pods on 5,000 nodes")
     chance, met = random.Random(1), []
-    cluster = cluster_of(
+    cache = cache_of(
         *(Node(f"n{n}", 128_000, 1024 * GIB, state=NodeState(eight_gpus(chance))) for n in range(5000))
     )
     for number in range(2500):
-        cluster.set_pod(pod(f"old-{number}", chance.randint(1, 79), on=f"n{chance.randrange(5000)}"))
+        cache.set_pod(pod(f"old-{number}", chance.randint(1, 79), on=f"n{chance.randrange(5000)}"))
 
-    def seconds(units):
+    def seconds(workloads):
         def work():
-            for unit in units:
-                for spot in plan(Profile(), cluster, unit, {}):
-                    cluster.reserve(*spot, 0)
+            for workload in workloads:
+                for assignment in plan(Profile(), cache, workload, {}):
+                    cache.reserve(*assignment, 0)
 
-        assert len(cluster.table) and not cluster.reservations
+        assert len(cache.table) and not cache.reservations
         took = timed(work)
-        assert len(cluster.reservations) == 64
-        cluster.expire(1)
+        assert len(cache.reservations) == 64
+        cache.expire(1)
         return took
 
     for what, sizes in {

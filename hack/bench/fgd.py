@@ -27,8 +27,8 @@ class Fgd(Scorer):
         fits = (cpu >= self.cpu) & (self.gpus > 0) & ((~small).sum(axis=1) >= self.gpus)
         return self.weights @ np.where(fits, (free * small).sum(axis=1), free.sum(axis=0))
 
-    def score(self, cycle, feasible):
-        table, shape = cycle.table, _shape(cycle.pod)
+    def score(self, context, feasible):
+        table, shape = context.table, _shape(context.pod)
         cpu, count, size = shape
         seen, self.drops = self.known.setdefault(shape, (table.pods * 0, np.zeros(table.free.shape)))
         changed = np.flatnonzero(seen != table.pods)
@@ -46,5 +46,5 @@ class Fgd(Scorer):
     def normalize(self, scores):
         return scores
 
-    def gpu_costs(self, cycle, ask, column):
+    def gpu_costs(self, context, ask, column):
         return -self.drops[:, column]

@@ -86,8 +86,8 @@ def main():
         met.append(judge("BestFit on openb", f"{found:.2f}", goal, abs(found - PUBLISHED_BEST_FIT) <= 0.3))
     for mix in args.mixes if DEFAULT_POLICY in args.policies else ():
         ours = means[mix, DEFAULT_POLICY]
-        conflict = PUBLISHED_FGD if mix == "openb" else means.get((mix, "best-fit"), 0)
-        met.append(judge(f"ours on {mix}", f"{ours:.2f}", f"over {conflict:.2f}", ours > conflict))
+        baseline = PUBLISHED_FGD if mix == "openb" else means.get((mix, "best-fit"), 0)
+        met.append(judge(f"ours on {mix}", f"{ours:.2f}", f"over {baseline:.2f}", ours > baseline))
     sys.exit(0 if all(met) else 1)
 
 

@@ -12,12 +12,12 @@ from tests.support.cluster import DEPLOY, container, helm, kubectl
 from tests.support.node import MEMORY, nearfit
 from tests.support.scheduler import (
     GATED,
-    booked,
     create_all,
     gang,
     kube_scheduler,
     node_object,
     our_pod,
+    planned_use,
     pod_group,
     remove_made_up,
 )
@@ -190,7 +190,7 @@ def test_killing_any_process_loses_no_pod_and_leaves_no_partial_gang(cluster, st
 
     eventually(lambda: sizes() == [0] * 3 + [20] * 5, 60)
     pods = cluster.pods()
-    assert cut_short and len(pods) == 168 and max(booked(pods.values()).values()) <= 8
+    assert cut_short and len(pods) == 168 and max(planned_use(pods.values()).values()) <= 8
     assert not [name for name, found in pods.items() if "deletionTimestamp" in found["metadata"]]
     end(*cluster.bound())
     eventually(lambda: sizes() == [0] * 5 + [20] * 3, 60)

@@ -8,12 +8,12 @@ import pytest
 from tests.support.cluster import kubectl
 from tests.support.node import HOST, MEMORY, nearfit
 from tests.support.scheduler import (
-    booked,
     create_all,
     kube_scheduler,
     node_object,
     our_pod,
     planned_gpus,
+    planned_use,
     remove_made_up,
 )
 from tests.support.standin import gpu, uuid
@@ -106,7 +106,7 @@ def test_a_burst_oversells_nothing_though_the_scheduler_is_killed_midway(cluster
 
         def settled():
             pods = cluster.pods()
-            used = booked(pods.values())
+            used = planned_use(pods.values())
             assert all(
                 size <= (16 if "GPU" in place else 24) for (_, place), size in used.items()
             ) or pytest.fail(str(used))

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from nearfit.scheduler.cache.gangs import PodGroup
 from nearfit.scheduler.framework.affinity import Taint
-from nearfit.scheduler.framework.gangs import Group
 from nearfit.scheduler.framework.pods import GangName
-from nearfit.scheduler.framework.victims import Budget
+from nearfit.scheduler.framework.victims import DisruptionBudget
 from nearfit.scheduler.queue.planners import owner
 from tests.support.scheduling import node, pod
 from tests.support.world import World, gated
@@ -31,9 +31,9 @@ def until(world, done):
 @pytest.mark.parametrize("gate", [True, False])
 def test_it_holds_nothing_until_all_its_members_exist(gate):
     world = World(node("a", [8, 8]))
-    world.add_gang("g", 1, 8, least=2, gate=gate)
+    world.add_gang("g", 1, 8, min_member=2, gate=gate)
     world.settle()
-    assert not world.cluster.reservations and bool(world.pods["g-0"].gates) == gate
+    assert not world.cache.reservations and bool(world.pods["g-0"].gates) == gate
     assert world.statuses["g"]["message"] == "1 of the 2 pods that minMember asks for exist"
     world.add(gated("g-1", 8, gang="g", gate=gate))
     world.settle()
@@ -63,7 +63,7 @@ def test_a_node_whose_numa_memory_is_split_badly_is_passed_over():
 
 def test_a_head_with_no_gpu_joins_its_workers():
     world = World(node("lean", [8, 8], cpu=2), node("cpus", cpu=4), node("roomy", [8] * 3, cpu=4))
-    world.add_gang("g", 2, 8, cpu=1, least=3, gate=False)
+    world.add_gang("g", 2, 8, cpu=1, min_member=3, gate=False)
     world.add(gated("g-head", cpu=2, gang="g", gate=False))
     world.settle()
     assert per_node(world) == {"roomy": 3}
@@ -71,7 +71,7 @@ def test_a_head_with_no_gpu_joins_its_workers():
 
 def test_a_choosy_member_is_not_crowded_out_by_a_larger_one():
     world = World(node("a", [8]), node("b", [1, 8]))
-    world.add_gang("g", 1, 8, least=2)
+    world.add_gang("g", 1, 8, min_member=2)
     world.add(gated("g-1", 7, gang="g", options={"gpu-uuid": "GPU-0"}))
     world.settle()
     assert world.bound() == {"g-0": "b", "g-1": "a"}
@@ -88,7 +88,7 @@ def test_members_keep_to_one_model_on_request():
 def test_members_beyond_the_minimum_follow_one_by_one(gate):
     world = World(node("a", [8] * 3))
     world.add(gated("g-large", 8, 0, 4, gang="g", gate=gate))
-    world.add_gang("g", 4, 8, least=2, gate=gate)
+    world.add_gang("g", 4, 8, min_member=2, gate=gate)
     world.settle()
     assert sorted(world.bound()) == ["g-0", "g-1", "g-2"]
 
@@ -99,7 +99,7 @@ def test_a_replacement_goes_alone_and_members_that_succeeded_count():
     world.settle()
     world.delete("g-0", "g-1")
     for uid, controller in {"g-0": "job", "old": "another job"}.items():
-        world.cluster.gangs.set_succeeded(GangName("default", "g"), uid, controller)
+        world.cache.gangs.set_succeeded(GangName("default", "g"), uid, controller)
     world.settle(200, step=5)
     assert list(world.bound()) == ["g-2"]
     world.add(gated("g-3", 8, gang="g", owner="job"))
@@ -117,14 +117,14 @@ def test_a_spare_member_on_its_way_takes_the_place_of_one_that_ends():
     world.add_gang("g", 2, 8)
     world.settle()
     world.add(gated("g-2", 8, gang="g"))
-    until(world, lambda: "g-2" in world.cluster.reservations)
+    until(world, lambda: "g-2" in world.cache.reservations)
     world.add(replace(world.pods["g-0"], terminating=True))
     world.settle()
     assert "g-2" in world.bound()
 
 
 def test_a_replacement_gets_room_that_is_kept_for_another_and_never_preempts_its_own_gang():
-    world = World(node("a", [8] * 3), patience=0)
+    world = World(node("a", [8] * 3), reserve_after=0)
     world.add_gang("g", 3, 8)
     world.add_gang("next", 3, 8)
     world.settle()
@@ -179,11 +179,11 @@ def test_a_gang_whose_eviction_is_refused_is_finished_or_left_alone():
 
 
 def test_a_taint_keeps_it_gated_and_its_gpus_free():
-    world = World(node("a", [8]), replace(node("b", [8]), taints=(Taint("mine"),)), patience=0)
+    world = World(node("a", [8]), replace(node("b", [8]), taints=(Taint("mine"),)), reserve_after=0)
     world.add_gang("g", 2, 8)
     world.settle()
     assert "does not tolerate" in world.statuses["g"]["message"]
-    assert not world.cluster.reservations and not world.cluster.nominations
+    assert not world.cache.reservations and not world.cache.nominations
 
 
 def test_a_member_that_kube_scheduler_never_passes_frees_the_room_in_time_and_it_is_tried_again():
@@ -214,8 +214,8 @@ def test_a_member_goes_elsewhere_if_kube_scheduler_does_not_offer_its_node():
     [
         (lambda world: world.delete("g-2"), "MemberDeleted"),
         (lambda world: world.set_group("g", None), "PodGroupMissing"),
-        (lambda world: world.set_group("g", Group("g", 4)), "WaitingForMembers"),
-        (lambda world: world.set_group("g", Group("g", 3, trouble="minMember is -1")), "PodGroupInvalid"),
+        (lambda world: world.set_group("g", PodGroup("g", 4)), "WaitingForMembers"),
+        (lambda world: world.set_group("g", PodGroup("g", 3, error="minMember is -1")), "PodGroupInvalid"),
     ],
 )
 def test_a_mishap_midway_frees_what_was_reserved_and_is_told(mishap, reason):
@@ -261,9 +261,7 @@ def test_one_that_cannot_be_finished_is_rolled_back(restarts):
     if restarts:
         world.restart()
     world.settle(14)
-    assert (
-        list(world.pods) == ["g-2"] and "RolledBack" in world.reasons("g") and not world.cluster.reservations
-    )
+    assert list(world.pods) == ["g-2"] and "RolledBack" in world.reasons("g") and not world.cache.reservations
 
 
 def test_a_gang_preempts_as_a_whole_or_not_at_all():
@@ -279,7 +277,7 @@ def test_a_gang_preempts_as_a_whole_or_not_at_all():
 
 def test_a_budget_counts_the_victims_of_all_its_members():
     world = World(node("a", [8]), node("b", [8]))
-    world.budgets["default"] = [Budget("b", 1, lambda labels: True)]
+    world.budgets["default"] = [DisruptionBudget("b", 1, lambda labels: True)]
     world.add(pod("x", 8, on="a"), pod("y", 8, on="b"))
     world.add_gang("g", 2, 8, priority=1)
     world.settle(8)
@@ -287,11 +285,11 @@ def test_a_budget_counts_the_victims_of_all_its_members():
 
 
 @pytest.mark.parametrize(
-    ("least", "protected", "lost"), [(3, False, 3), (2, False, 1), (3, True, 0), (2, True, 1)]
+    ("min_member", "protected", "lost"), [(3, False, 3), (2, False, 1), (3, True, 0), (2, True, 1)]
 )
-def test_a_victim_gang_goes_whole_or_loses_only_what_it_can_spare(least, protected, lost):
+def test_a_victim_gang_goes_whole_or_loses_only_what_it_can_spare(min_member, protected, lost):
     world = World(*(node(name, [8]) for name in "abc"))
-    world.add_gang("g", 2, 8, least=least)
+    world.add_gang("g", 2, 8, min_member=min_member)
     world.add(gated("g-2", 8, gang="g", options={"preemptible": str(not protected)}))
     world.settle()
     world.add(gated("high", 8, priority=1))
@@ -320,19 +318,19 @@ def test_units_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
     world.add(*(gated(f"s{n}", 8) for n in range(4)))
     world.settle()
     assert sorted(world.bound()) == ["s0", "s1", "s2"]
-    counts = world.counts.dispatches
-    assert [sum(n for (name, _), n in counts.items() if name == planner) for planner in "pq"] == [2, 2]
-    assert counts["p", "stale"] + counts["q", "stale"] == 1
+    stats = world.stats.dispatches
+    assert [sum(n for (name, _), n in stats.items() if name == planner) for planner in "pq"] == [2, 2]
+    assert stats["p", "stale"] + stats["q", "stale"] == 1
 
 
 def test_a_unit_is_dispatched_again_when_its_planner_has_died():
     world = World(node("a", [8, 8]))
     world.alive.add("p")
     world.add_gang("g", 2, 8)
-    until(world, lambda: any(unit.planner for unit in world.dispatcher.board.units.values()))
+    until(world, lambda: any(workload.planner for workload in world.dispatcher.manager.workloads.values()))
     world.alive, world.work = {"q"}, []
     world.settle(7)
-    assert len(world.bound()) == 2 and set(world.counts.dispatches) == {("p", "lost"), ("q", "reserved")}
+    assert len(world.bound()) == 2 and set(world.stats.dispatches) == {("p", "lost"), ("q", "reserved")}
 
 
 def test_partitions_are_even_and_only_a_newcomers_share_moves():

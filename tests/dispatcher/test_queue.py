@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nearfit.scheduler.queue.queue import Place, Queue
+from nearfit.scheduler.queue.sorted_queue import Position, Queue
 from tests.support.scheduling import node, pod
 from tests.support.world import World, gated
 
@@ -46,7 +46,7 @@ def test_freed_room_goes_to_the_first_in_order_whether_it_is_new_or_has_waited(p
 
 
 def test_a_newcomer_does_not_pass_very_many_waiting_gangs():
-    world = World(node("a", [8]), patience=1e9)
+    world = World(node("a", [8]), reserve_after=1e9)
     world.add(pod("x", 8, on="a", priority=9))
     for number in range(300):
         world.add_gang(f"g{number}", 1, 8, priority=5)
@@ -90,7 +90,7 @@ def test_only_our_gate_on_our_schedulers_pods_is_touched():
 
 
 def test_small_units_fill_in_behind_a_large_one_until_its_patience_ends():
-    world = World(node("a", [8, 8]), node("spare", [4]), patience=20)
+    world = World(node("a", [8, 8]), node("spare", [4]), reserve_after=20)
     world.add(gated("small-0", 8))
     world.add_gang("large", 2, 8)
     for number in range(1, 9):
@@ -104,7 +104,7 @@ def test_small_units_fill_in_behind_a_large_one_until_its_patience_ends():
 
 
 def test_no_room_is_kept_for_a_unit_that_the_end_of_gpu_pods_would_not_help():
-    world = World(node("a", [8, 8], cpu=4), patience=0)
+    world = World(node("a", [8, 8], cpu=4), reserve_after=0)
     world.add(pod("hog", cpu=3, on="a"))
     world.add_gang("hungry", 2, 8, cpu=1)
     world.add_gang("huge", 3, 8)
@@ -128,31 +128,37 @@ def test_a_bad_request_blocks_nobody_and_goes_once_it_is_mended():
 
 
 def test_the_queue_agrees_with_sorting_everything():
-    chance, queue, entries, parked, shares = random.Random(1), Queue(), {}, set(), dict.fromkeys("xyz", 0)
+    chance, queue, entries, inadmissible, shares = (
+        random.Random(1),
+        Queue(),
+        {},
+        set(),
+        dict.fromkeys("xyz", 0),
+    )
     for number in range(3000):
         some, namespace = chance.choice([None, *entries]), chance.choice("xyz")
         match chance.choice("aaarrpsu"):
             case "a":
                 entries[number] = (
-                    Place(chance.randint(0, 1), chance.randint(0, 9), number),
+                    Position(chance.randint(0, 1), chance.randint(0, 9), number),
                     (namespace, chance.randint(0, 2)),
                 )
                 queue.add(number, entries[number][0], *entries[number][1])
             case "r" if some is not None:
                 queue.remove(some)
                 del entries[some]
-                parked &= {lane for _, lane in entries.values()}
+                inadmissible &= {lane for _, lane in entries.values()}
             case "p" if some is not None:
-                queue.park(some)
-                parked.add(entries[some][1])
+                queue.mark_inadmissible(some)
+                inadmissible.add(entries[some][1])
             case "s":
                 queue.add_share(namespace, amount := chance.randint(-1, 1))
                 shares[namespace] += amount
             case "u":
-                queue.unpark()
-                parked.clear()
+                queue.requeue_inadmissible()
+                inadmissible.clear()
         order = sorted(
             entries, key=lambda n: (entries[n][0].rank, shares[entries[n][1][0]], *entries[n][0][1:])
         )
-        assert queue.first() == next((n for n in order if entries[n][1] not in parked), None)
+        assert queue.first() == next((n for n in order if entries[n][1] not in inadmissible), None)
     assert queue.in_order() == order

@@ -163,8 +163,8 @@ def test_a_preemptor_evicts_once_keeps_its_room_and_is_woken(scheduler, api_serv
     for n in range(2):
         on_gpu = {"nearfit.io/gpu-uuid": f"GPU-{n}"}
         put(api_server, stored_pod(f"p{n}", {MEMORY: 5}, nodeName="a", priority=n, annotations=on_gpu))
-    high, conflict = stored_pod("high", {MEMORY: 6}, priority=9), stored_pod("rival", {MEMORY: 4})
-    eventually(lambda: scheduler.filter(conflict, "a") != ["a"])
+    high, competitor = stored_pod("high", {MEMORY: 6}, priority=9), stored_pod("rival", {MEMORY: 4})
+    eventually(lambda: scheduler.filter(competitor, "a") != ["a"])
     for _ in range(3):
         assert "their room is kept for this one" in scheduler.filter(high, "a")["a"]
     put(api_server, high | {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}})
@@ -175,7 +175,7 @@ def test_a_preemptor_evicts_once_keeps_its_room_and_is_woken(scheduler, api_serv
     api_server.put("pods", "p0", None)
 
     eventually(lambda: api_server.written("high"))
-    assert scheduler.filter(conflict, "a") != ["a"]
+    assert scheduler.filter(competitor, "a") != ["a"]
     assert scheduler.filter(high, "a") == ["a"]
 
 

@@ -132,7 +132,7 @@ def remove_made_up(nodes=True):
             response.read()
 
 
-def booked(pods):
+def planned_use(pods):
     """In GiB, by node and GPU or NUMA node, as the bound pods' plans have it."""
     totals = collections.Counter()
     for found in pods:

@@ -2,9 +2,9 @@
 
 from nearfit.model.policies import DEFAULT_POLICY, POLICIES
 from nearfit.model.state import NodeState
-from nearfit.scheduler.framework.cluster import Cluster
-from nearfit.scheduler.framework.framework import Attempt, Profile
-from nearfit.scheduler.framework.nodes import Node
+from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.framework.cycle import Profile, SchedulingCycle
+from nearfit.scheduler.framework.node_info import Node
 from nearfit.scheduler.framework.pods import Pod
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
 from tests.support.values import machine, where
@@ -27,28 +27,30 @@ def pod(name="new", gib=0, percent=0, gpus=1, host=0, cpu=0, on="", options=None
     return Pod(name, fields.pop("namespace", "default"), name, where_to, cpu * 1000, **fields)
 
 
-def cluster_of(*things):
-    cluster = Cluster()
+def cache_of(*things):
+    cache = Cache()
     for thing in things:
-        (cluster.set_node if isinstance(thing, Node) else cluster.set_pod)(thing)
-    return cluster
+        (cache.set_node if isinstance(thing, Node) else cache.set_pod)(thing)
+    return cache
 
 
-def attempt(cluster, new, policy=DEFAULT_POLICY, **profile):
-    return Attempt(Profile(**{"scorers": POLICIES[policy]} | profile), new, cluster.table, cluster.mix)
+def cycle_for(cache, new, policy=DEFAULT_POLICY, **profile):
+    return SchedulingCycle(
+        Profile(**{"scorers": POLICIES[policy]} | profile), new, cache.table, cache.histogram
+    )
 
 
-def ranking(cluster, new, policy=DEFAULT_POLICY):
+def ranking(cache, new, policy=DEFAULT_POLICY):
     """The GPUs that it would have on each node that fits, best node first."""
-    with cluster.seen_by(new) as table:
-        tried = attempt(cluster, new, policy)
+    with cache.snapshot_for(new) as table:
+        tried = cycle_for(cache, new, policy)
         assert not tried.status.failed, tried.status
         choices = tried.choices(tried.filter(table.alive))
         return {
-            table.view(column).node.name: allocation and where(allocation)[0]
+            table.info(column).node.name: allocation and where(allocation)[0]
             for column, allocation in choices
         }
 
 
-def best(cluster, new, policy=DEFAULT_POLICY):
-    return next(iter(ranking(cluster, new, policy).items()), None)
+def best(cache, new, policy=DEFAULT_POLICY):
+    return next(iter(ranking(cache, new, policy).items()), None)

@@ -6,17 +6,26 @@ from dataclasses import replace
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.plan import Plan, read_plan
-from nearfit.scheduler.framework.framework import Profile
-from nearfit.scheduler.framework.gangs import Group
+from nearfit.scheduler.cache.gangs import PodGroup
+from nearfit.scheduler.framework.cycle import Profile
 from nearfit.scheduler.framework.pods import GangName
-from nearfit.scheduler.framework.victims import Rules
-from nearfit.scheduler.queue.board import Counts, Options
-from nearfit.scheduler.queue.dispatcher import Dispatcher
-from nearfit.scheduler.queue.effects import Assign, Bind, End, Refuse, Release, SetStatus, Tell, Unmark
-from nearfit.scheduler.queue.placing import NoRoom, plan
+from nearfit.scheduler.framework.victims import PreemptionRules
+from nearfit.scheduler.queue.assignment import NoFit, plan
+from nearfit.scheduler.queue.dispatch_cycle import Dispatcher
+from nearfit.scheduler.queue.effects import (
+    Bind,
+    Evict,
+    RecordEvent,
+    Refuse,
+    Release,
+    RequestPlan,
+    SetStatus,
+    Unmark,
+)
+from nearfit.scheduler.queue.manager import QueueOptions, QueueStats
 from nearfit.scheduler.queue.planners import Planners
 from tests.support.node import GIB, MEMORY
-from tests.support.scheduling import cluster_of, pod
+from tests.support.scheduling import cache_of, pod
 
 
 def gated(name, *sizes, gang="", gate=True, **fields):
@@ -26,7 +35,11 @@ def gated(name, *sizes, gang="", gate=True, **fields):
 
 class World:
     def __init__(self, *nodes, **options):
-        self.nodes, self.options, self.now = {node.name: node for node in nodes}, Options(**options), 1000.0
+        self.nodes, self.options, self.now = (
+            {node.name: node for node in nodes},
+            QueueOptions(**options),
+            1000.0,
+        )
         self.pods, self.groups, self.statuses, self.budgets = {}, {}, {}, {}
         self.events, self.evicted, self.started = [], [], []
         self.active, self.assumed = {}, {}
@@ -38,18 +51,18 @@ class World:
         self.restart()
 
     def restart(self):
-        self.cluster = cluster_of(*self.nodes.values(), *self.pods.values())
-        self.cluster.gangs.groups.update(self.groups)
-        self.planners, self.counts, self.news, self.work = Planners(), Counts(), deque(), []
+        self.cache = cache_of(*self.nodes.values(), *self.pods.values())
+        self.cache.gangs.groups.update(self.groups)
+        self.planners, self.stats, self.news, self.work = Planners(), QueueStats(), deque(), []
         self.dispatcher = Dispatcher(
-            self.cluster, Profile(), self.options, self.planners, self.counts, self._rules
+            self.cache, Profile(), self.options, self.planners, self.stats, self._rules
         )
-        self.cluster.on_pod = self.dispatcher.note
+        self.cache.on_pod = self.dispatcher.note
         self.dispatcher.step(self.now, most=0)
         self._fail(list(self.held))
 
     def _rules(self):
-        return Rules(self.now, 0, self.budgets, self.cluster.reservations, self.cluster.gangs)
+        return PreemptionRules(self.now, 0, self.budgets, self.cache.reservations, self.cache.gangs)
 
     # The API server.
 
@@ -58,8 +71,8 @@ class World:
             self._put(replace(new, created=self.now))
             self.now += 0.001
 
-    def add_gang(self, name, count, *sizes, least=None, timeout=None, **fields):
-        self.set_group(name, Group(name, least or count, timeout))
+    def add_gang(self, name, count, *sizes, min_member=None, timeout=None, **fields):
+        self.set_group(name, PodGroup(name, min_member or count, timeout))
         self.add(*(gated(f"{name}-{number}", *sizes, gang=name, **fields) for number in range(count)))
 
     def set_group(self, name, group):
@@ -71,19 +84,19 @@ class World:
 
         apply(self.groups)
         self.news.append(
-            lambda: (apply(self.cluster.gangs.groups), self.dispatcher.board.dirty.update({gang: None}))
+            lambda: (apply(self.cache.gangs.groups), self.dispatcher.manager.dirty.update({gang: None}))
         )
 
     def _put(self, new):
         self.pods[new.uid] = new
-        self.news.append(lambda: self.cluster.set_pod(new))
+        self.news.append(lambda: self.cache.set_pod(new))
         if not new.node and not new.gates and new.uid not in self.held and new.uid not in self.assumed:
             self.active[new.uid] = None
 
     def delete(self, *uids):
         for uid in uids:
             if self.pods.pop(uid, None):
-                self.news.append(lambda uid=uid: self.cluster.remove_pod(uid))
+                self.news.append(lambda uid=uid: self.cache.remove_pod(uid))
 
     def bound(self, prefix=""):
         return {uid: found.node for uid, found in self.pods.items() if found.node and uid.startswith(prefix)}
@@ -115,23 +128,23 @@ class World:
         match effect:
             case Release(found) if found.uid in self.pods:
                 self._put(replace(self.pods[found.uid], gates=()))
-            case Assign(planner, ticket, pods) if planner in self.alive:
-                spots = plan(Profile(), cluster_of(*self.nodes.values(), *self.pods.values()), pods, {})
+            case RequestPlan(planner, ticket, pods) if planner in self.alive:
+                assignments = plan(Profile(), cache_of(*self.nodes.values(), *self.pods.values()), pods, {})
                 yield
-                spots = () if isinstance(spots, NoRoom) else spots
+                assignments = () if isinstance(assignments, NoFit) else assignments
                 self.dispatcher.dispatching.answer(
-                    ticket, {p.uid: (n, g and Plan.of(g)) for p, n, g in spots}
+                    ticket, {p.uid: (n, g and Plan.of(g)) for p, n, g in assignments}
                 )
-            case Bind(gang, others, witnesses):
+            case Bind(gang, first, last):
                 written, error = [], ""
-                for some in (others, witnesses):
+                for some in (first, last):
                     for planned in () if error else some:
                         written += [planned.uid] * self._bind(planned)
                         error = error if planned.uid in written else "refused"
                         yield
-                self.dispatcher.barrier.bound(gang, written, error)
-                self._fail([planned.uid for planned in (*others, *witnesses)])
-            case End(victims, marks, _, _):
+                self.dispatcher.permit.bound(gang, written, error)
+                self._fail([planned.uid for planned in (*first, *last)])
+            case Evict(victims, marks, _, _):
                 for found in filter(None, (self.pods.get(mark.uid) for mark in marks)):
                     self._put(replace(found, annotations={**found.annotations, names.ENDING: found.uid}))
                 for victim in () if self.refuses_evictions else sorted(victims, key=marks.__contains__):
@@ -140,7 +153,7 @@ class World:
                     self.delete(victim.uid)
             case Unmark(found) if found.uid in self.pods:
                 self._put(replace(self.pods[found.uid], annotations={**found.annotations, names.ENDING: ""}))
-            case Tell():
+            case RecordEvent():
                 self.events.append(
                     (effect.gang.name if effect.gang else effect.pods[0].name, effect.reason, effect.message)
                 )
@@ -167,7 +180,7 @@ class World:
     def think(self):
         for planner in self.alive:
             self.planners.renew(planner, self.now)
-        self.cluster.expire(self.now)
+        self.cache.expire(self.now)
         self.dispatcher.step(self.now)
         self._collect()
 
@@ -182,7 +195,7 @@ class World:
         offered = [name for name in self.nodes if (uid, name) not in self.barred]
         if (found := self.pods.get(uid)) and not found.node and offered:
             self.dispatcher.catch_up(self.now)
-            verdict = self.dispatcher.barrier.filter(found, offered)
+            verdict = self.dispatcher.permit.filter(found, offered)
             if verdict is None or verdict.node:
                 self.assumed[uid] = verdict and verdict.node
             self._collect()
@@ -195,25 +208,25 @@ class World:
         self._collect()
         if (found := self.pods.get(uid)) is None or found.node:
             return
-        if node and self.dispatcher.barrier.holds_back(found):
+        if node and self.dispatcher.permit.waits_for_gang(found):
             self.held.add(uid)
             try:
-                self.dispatcher.barrier.arrive(found, node)
+                self.dispatcher.permit.hold_bind_call(found, node)
             except NearfitError:
                 self._fail([uid])
-        elif self.dispatcher.barrier.holds_back(found) or not self._bind_alone(found):
+        elif self.dispatcher.permit.waits_for_gang(found) or not self._bind_alone(found):
             self.active[uid] = None
         self._collect()
 
     def _bind_alone(self, found):
         """As the extender does."""
-        if not (planned := self.cluster.confirm(found.uid, self.now + 300)):
-            shunned = {found.shape: [node for uid, node in self.barred if uid == found.uid]}
-            if isinstance(spots := plan(Profile(), self.cluster, [found], shunned), NoRoom):
+        if not (planned := self.cache.confirm(found.uid, self.now + 300)):
+            rejected_nodes = {found.shape: [node for uid, node in self.barred if uid == found.uid]}
+            if isinstance(assignments := plan(Profile(), self.cache, [found], rejected_nodes), NoFit):
                 return False
-            self.cluster.reserve(*spots[0], self.now + 300)
-            planned = self.cluster.reservations[found.uid].pod
-        return self._bind(planned) or self.cluster.release(found.uid)
+            self.cache.reserve(*assignments[0], self.now + 300)
+            planned = self.cache.reservations[found.uid].pod
+        return self._bind(planned) or self.cache.release(found.uid)
 
     def settle(self, seconds=3, step=0.5):
         """Every party keeps up, for so long."""
@@ -232,7 +245,7 @@ class World:
             self.active |= {
                 uid: None
                 for uid, found in self.pods.items()
-                if not (found.node or found.gates or self.cluster.gangs.holds_back(found))
+                if not (found.node or found.gates or self.cache.gangs.waits_for_gang(found))
             }
 
     def reasons(self, name):

@@ -13,21 +13,21 @@ from nearfit.model.allocation import Allocation
 from nearfit.model.errors import NearfitError, printable, quote
 from nearfit.model.policies import POLICIES
 from nearfit.model.units import in_gib, join_ids
-from nearfit.scheduler.framework.cluster import Cluster
-from nearfit.scheduler.framework.framework import Attempt, Profile
-from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.framework.cycle import Profile, SchedulingCycle
+from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.informers import read_once
 
 
 def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:
-    cluster = read_once(ApiServer.required(os.environ), time.time())
-    pod = next((pod for pod in cluster.pods.values() if (pod.namespace, pod.name) == (namespace, name)), None)
+    cache = read_once(ApiServer.required(os.environ), time.time())
+    pod = next((pod for pod in cache.pods.values() if (pod.namespace, pod.name) == (namespace, name)), None)
     if pod is None:
         raise NearfitError(
             f"the namespace {quote(namespace)} has no unfinished pod {quote(name)}. Check the name, and -n."
         )
-    rows = _where_it_is(cluster, pod) if pod.node else _verdicts(cluster, pod, policy)
+    rows = _where_it_is(cache, pod) if pod.node else _verdicts(cache, pod, policy)
     if as_json:
         print(
             json.dumps(
@@ -48,7 +48,7 @@ def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:
     fitting = f"fits {sum(row['fits'] for row in rows)} of {len(rows)} nodes"
     console.print(f"{pod.key} {f'is bound to {pod.node}' if pod.node else fitting}.\n")
     console.print(table)
-    if not pod.node and not pod.is_plain:
+    if not pod.node and not pod.is_fully_modelled:
         console.print(
             "\nIts volumes, ports or rules about other pods are not checked. See 'kubectl describe'."
         )
@@ -56,33 +56,33 @@ def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:
         console.print("\nIt is gated or in a gang, so it can wait although it fits. See 'nearfit queue'.")
 
 
-def _where_it_is(cluster: Cluster, pod: Pod) -> list[dict[str, Any]]:
-    if (view := cluster.view(pod.node)) is None:
+def _where_it_is(cache: Cache, pod: Pod) -> list[dict[str, Any]]:
+    if (info := cache.info(pod.node)) is None:
         return [_row(pod.node, "the node has gone")]
-    outcome = view.fit(pod, pod.request())
+    outcome = info.fit(pod, pod.request())
     if outcome is None or isinstance(outcome, Allocation):
-        return [_row(pod.node, _describe(view, outcome), fits=True)]
+        return [_row(pod.node, _describe(info, outcome), fits=True)]
     return [_row(pod.node, outcome.reason)]
 
 
-def _verdicts(cluster: Cluster, pod: Pod, policy: str) -> list[dict[str, Any]]:
-    table = cluster.table
-    attempt = Attempt(Profile(scorers=POLICIES[policy]), pod, table, cluster.mix)
-    if attempt.status.failed:
-        raise NearfitError(f"no node can take {pod.key}: {attempt.status.message}")
-    feasible = attempt.filter(table.alive)
-    scores = dict(zip(*(some.tolist() for some in attempt.score(feasible)), strict=True))
-    grants = dict(attempt.choices(feasible))
+def _verdicts(cache: Cache, pod: Pod, policy: str) -> list[dict[str, Any]]:
+    table = cache.table
+    cycle = SchedulingCycle(Profile(scorers=POLICIES[policy]), pod, table, cache.histogram)
+    if cycle.status.failed:
+        raise NearfitError(f"no node can take {pod.key}: {cycle.status.message}")
+    feasible = cycle.filter(table.alive)
+    scores = dict(zip(*(some.tolist() for some in cycle.score(feasible)), strict=True))
+    allocations = dict(cycle.choices(feasible))
     rows = [
         _row(
-            table.view(column).node.name, _describe(table.view(column), allocation), scores[column], fits=True
+            table.info(column).node.name, _describe(table.info(column), allocation), scores[column], fits=True
         )
-        for column, allocation in grants.items()
+        for column, allocation in allocations.items()
     ]
     return rows + [
-        _row(name, attempt.why(column).message)
+        _row(name, cycle.why(column).message)
         for name, column in sorted(table.columns.items())
-        if column not in grants
+        if column not in allocations
     ]
 
 
@@ -90,10 +90,10 @@ def _row(node: str, detail: str, score: float | None = None, *, fits: bool = Fal
     return {"node": node, "fits": fits, "score": score, "detail": detail}
 
 
-def _describe(view: View, allocation: Allocation | None) -> str:
+def _describe(info: NodeInfo, allocation: Allocation | None) -> str:
     if allocation is None:
         return ""
-    gpus = view.state.machine.gpu
+    gpus = info.state.machine.gpu
     parts = [
         f"{quote(s.container)} on GPU {join_ids(gpus[u].index for u in s.gpus if u in gpus)}"
         for s in allocation.devices

@@ -15,13 +15,13 @@ from nearfit.config.scheduler import SchedulerSettings
 from nearfit.kube.client import ApiServer
 from nearfit.model.errors import printable
 from nearfit.model.policies import POLICIES
-from nearfit.scheduler.dispatcher.groups import Groups
-from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.dispatcher.pod_groups import PodGroupInformers
+from nearfit.scheduler.framework.cycle import Profile
 from nearfit.scheduler.informers import read_once
-from nearfit.scheduler.queue.board import Counts
-from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.dispatch_cycle import Dispatcher
+from nearfit.scheduler.queue.manager import QueueStats
 from nearfit.scheduler.queue.planners import Planners
-from nearfit.scheduler.queue.units import State, Unit
+from nearfit.scheduler.queue.workload import State, Workload
 
 
 def show_queue(settings: SchedulerSettings, namespace: str | None, *, as_json: bool) -> None:
@@ -41,41 +41,48 @@ def show_queue(settings: SchedulerSettings, namespace: str | None, *, as_json: b
 
 def _rows(settings: SchedulerSettings) -> list[dict[str, Any]]:
     server, now = ApiServer.required(os.environ), time.time()
-    cluster = read_once(server, now)
-    Groups(server, cluster.gangs, lambda step, *found: step(*found), lambda _: None).read_once()
-    options = replace(options_of(settings), window=sys.maxsize)
+    cache = read_once(server, now)
+    PodGroupInformers(server, cache.gangs, lambda step, *found: step(*found), lambda _: None).read_once()
+    options = replace(options_of(settings), max_in_flight=sys.maxsize)
     dispatcher = Dispatcher(
-        cluster, Profile(scorers=POLICIES[settings.policy]), options, Planners(), Counts()
+        cache, Profile(scorers=POLICIES[settings.policy]), options, Planners(), QueueStats()
     )
     dispatcher.catch_up(now)
-    board = dispatcher.board
-    positions = {unit: number for number, unit in enumerate(board.queue.in_order(), 1)}
+    manager = dispatcher.manager
+    positions = {workload: number for number, workload in enumerate(manager.queue.in_order(), 1)}
     dispatcher.step(now, most=sys.maxsize)
 
-    def row(unit: Unit) -> dict[str, Any]:
-        first, speaker = unit.waiting[0], board.queue.head_of(unit) if unit.state is State.QUEUED else unit
-        reason, message = speaker.reason, speaker.message
+    def row(workload: Workload) -> dict[str, Any]:
+        first, head = (
+            workload.waiting[0],
+            manager.queue.head_of(workload) if workload.state is State.QUEUED else workload,
+        )
+        reason, message = head.reason, head.message
         # Only the running dispatcher knows why a gang that fits has not started.
-        group = cluster.gangs.groups.get(unit.gang) if unit.gang else None
-        if unit.state is State.RESERVED:
+        group = cache.gangs.groups.get(workload.gang) if workload.gang else None
+        if workload.state is State.RESERVED:
             reason, message = (
                 "Fits",
-                group.said if group and group.said else "it fits, and waits for the dispatcher",
+                group.status_message
+                if group and group.status_message
+                else "it fits, and waits for the dispatcher",
             )
         return {
-            "position": positions.get(unit),
+            "position": positions.get(workload),
             "namespace": first.namespace,
-            "name": unit.gang.name if unit.gang else first.name,
-            "kind": "PodGroup" if unit.gang else "Pod",
-            "pods": len(unit.waiting),
-            "priority": unit.priority,
+            "name": workload.gang.name if workload.gang else first.name,
+            "kind": "PodGroup" if workload.gang else "Pod",
+            "pods": len(workload.waiting),
+            "priority": workload.priority,
             "waited_seconds": max(0, int(now - first.created)),
             "reason": reason,
             "message": message,
         }
 
     others = (
-        u for u in board.units.values() if u not in positions and u.waiting and u.state is not State.RUNNING
+        u
+        for u in manager.workloads.values()
+        if u not in positions and u.waiting and u.state is not State.RUNNING
     )
     return list(map(row, [*positions, *others]))
 

@@ -22,17 +22,17 @@ from nearfit.model.policies import POLICIES
 from nearfit.runtime import logs
 from nearfit.runtime.metrics import process_registry, render
 from nearfit.runtime.tasks import TaskRunner
-from nearfit.scheduler.dispatcher.groups import Groups
 from nearfit.scheduler.dispatcher.leases import Leases
 from nearfit.scheduler.dispatcher.planner import Planner
-from nearfit.scheduler.dispatcher.service import Service
+from nearfit.scheduler.dispatcher.pod_groups import PodGroupInformers
+from nearfit.scheduler.dispatcher.service import DispatcherService
 from nearfit.scheduler.extender import handlers
 from nearfit.scheduler.extender import server as extender_server
-from nearfit.scheduler.extender.extender import Extender
 from nearfit.scheduler.extender.preemptor import Preemptor
-from nearfit.scheduler.extender.waker import Waker
-from nearfit.scheduler.framework.framework import Profile
-from nearfit.scheduler.informers import Mirror
+from nearfit.scheduler.extender.requeuer import Requeuer
+from nearfit.scheduler.extender.verbs import Extender
+from nearfit.scheduler.framework.cycle import Profile
+from nearfit.scheduler.informers import Informers
 from nearfit.scheduler.metrics import (
     CacheCollector,
     CallMetrics,
@@ -40,8 +40,8 @@ from nearfit.scheduler.metrics import (
     PluginMetrics,
     wait_observer,
 )
-from nearfit.scheduler.queue.board import Counts, Options
-from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.dispatch_cycle import Dispatcher
+from nearfit.scheduler.queue.manager import QueueOptions, QueueStats
 from nearfit.scheduler.queue.planners import Planners
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def run_scheduler(settings: SchedulerSettings) -> None:
     asyncio.run(_run(settings, tasks))
 
 
-def options_of(settings: SchedulerSettings) -> Options:
-    return Options(
+def options_of(settings: SchedulerSettings) -> QueueOptions:
+    return QueueOptions(
         settings.scheduler_name,
         settings.queue_order == "fifo",
         settings.keep_room_after,
@@ -79,19 +79,23 @@ async def _run(settings: SchedulerSettings, tasks: TaskRunner) -> None:
     loop.set_default_executor(tasks.pool("API writes", _WRITERS))
     loop.set_exception_handler(_crash)
     registry = process_registry()
-    recorder, mirror = PluginMetrics(registry), Mirror(server, loop.call_soon_threadsafe, time.time)
+    recorder, informers = PluginMetrics(registry), Informers(server, loop.call_soon_threadsafe, time.time)
     profile = Profile(scorers=POLICIES[settings.policy], clock=time.perf_counter, record=recorder.record)
     leases = Leases(server, settings.lease_namespace, settings.scheduler_name[0], "", Planners(), time.time)
     role = (_as_planner if settings.role == "planner" else _as_everything)(
-        settings, mirror, profile, leases, registry, tasks
+        settings, informers, profile, leases, registry, tasks
     )
 
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        trouble = mirror.trouble
-        return web.Response(text=f"nearfit {trouble}\n", status=503) if trouble else await alive(_)
+        not_ready_reason = informers.not_ready_reason
+        return (
+            web.Response(text=f"nearfit {not_ready_reason}\n", status=503)
+            if not_ready_reason
+            else await alive(_)
+        )
 
     async def metrics(request: web.Request) -> web.Response:
         body, content_type = render(registry, request.headers.get("Accept", ""))
@@ -104,8 +108,8 @@ async def _run(settings: SchedulerSettings, tasks: TaskRunner) -> None:
     # The same after a restart, which then need not wait for its own Lease to expire.
     leases.identity = f"{socket.gethostname()}:{address.port}"
     log.info("nearfit %s serves %s and metrics on %s", __version__, role.name, address)
-    mirror.start(tasks)
-    await asyncio.gather(*(work() for work in role.works), _each_second(mirror, recorder))
+    informers.start(tasks)
+    await asyncio.gather(*(work() for work in role.works), _each_second(informers, recorder))
 
 
 class _Role(NamedTuple):
@@ -116,46 +120,48 @@ class _Role(NamedTuple):
 
 def _as_planner(
     settings: SchedulerSettings,
-    mirror: Mirror,
+    informers: Informers,
     profile: Profile,
     leases: Leases,
     registry: CollectorRegistry,
     tasks: TaskRunner,
 ) -> _Role:
-    planner = Planner(mirror.cluster, profile, leases, settings.partition_nodes, lambda: mirror.trouble)
-    registry.register(CacheCollector(mirror.cluster, victims=lambda: 0))
+    planner = Planner(
+        informers.cache, profile, leases, settings.partition_nodes, lambda: informers.not_ready_reason
+    )
+    registry.register(CacheCollector(informers.cache, victims=lambda: 0))
     return _Role("a planner", [], [planner.run])
 
 
 def _as_everything(
     settings: SchedulerSettings,
-    mirror: Mirror,
+    informers: Informers,
     profile: Profile,
     leases: Leases,
     registry: CollectorRegistry,
     tasks: TaskRunner,
 ) -> _Role:
-    cluster, server, counts = mirror.cluster, leases.server, Counts(on_wait=wait_observer(registry))
+    cache, server, stats = informers.cache, leases.server, QueueStats(on_wait=wait_observer(registry))
     events = EventRecorder(server, most_queued=_MOST_QUEUED_EVENTS)
     events.start(tasks)
-    preemptor = Preemptor(settings, mirror, server, events, time.time)
-    make = partial(
-        Dispatcher, cluster, profile, options_of(settings), leases.planners, counts, preemptor.rules
+    preemptor = Preemptor(settings, informers, server, events, time.time)
+    make = partial(Dispatcher, cache, profile, options_of(settings), leases.planners, stats, preemptor.rules)
+    service = DispatcherService(
+        cache, leases, make, lambda: informers.not_ready_reason, events, tasks.pool("PodGroup status")
     )
-    service = Service(cluster, leases, make, lambda: mirror.trouble, events, tasks.pool("PodGroup status"))
-    groups = Groups(
-        server, cluster.gangs, asyncio.get_running_loop().call_soon_threadsafe, service.note_group
+    groups = PodGroupInformers(
+        server, cache.gangs, asyncio.get_running_loop().call_soon_threadsafe, service.note_group
     )
-    mirror.is_loading = lambda: groups.is_loading
-    extender = Extender(profile, mirror, preemptor, service, server, time.time)
-    extender.turned_away.update(settings.scheduler_name)
-    waker = Waker(mirror, preemptor, extender.turned_away, server, time.time)
-    registry.register(CacheCollector(cluster, lambda: preemptor.victims + counts.victims))
-    registry.register(DispatcherCollector(service, counts))
+    informers.is_loading = lambda: groups.is_loading
+    extender = Extender(profile, informers, preemptor, service, server, time.time)
+    extender.served_schedulers.update(settings.scheduler_name)
+    requeuer = Requeuer(informers, preemptor, extender.served_schedulers, server, time.time)
+    registry.register(CacheCollector(cache, lambda: preemptor.victims + stats.victims))
+    registry.register(DispatcherCollector(service, stats))
     return _Role(
         "kube-scheduler",
         handlers.routes(extender, CallMetrics(registry).observe),
-        [partial(groups.run, tasks), service.run, waker.run],
+        [partial(groups.run, tasks), service.run, requeuer.run],
     )
 
 
@@ -166,12 +172,12 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         os._exit(1)
 
 
-async def _each_second(mirror: Mirror, recorder: PluginMetrics) -> None:
-    told = mirror.trouble
+async def _each_second(informers: Informers, recorder: PluginMetrics) -> None:
+    told = informers.not_ready_reason
     while True:
         await asyncio.sleep(1)
-        mirror.age()
+        informers.age()
         recorder.flush()
-        if mirror.trouble != told:
-            told = mirror.trouble
+        if informers.not_ready_reason != told:
+            told = informers.not_ready_reason
             log.log(logging.WARNING if told else logging.INFO, "nearfit %s", told or "has read the cluster")

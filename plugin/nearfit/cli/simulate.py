@@ -38,9 +38,9 @@ def run_simulation(
     if placements and placements.is_file() and any(map(placements.samefile, files)):
         raise NearfitError("--placements names an input, which would be lost. Name another file.")
     models = {gpu.name for node in trace.nodes if node.state for gpu in node.state.machine.gpus}
-    if homeless := [pod.name for pod in trace.pods if pod.models and not pod.models & models]:
+    if unmatched := [pod.name for pod in trace.pods if pod.models and not pod.models & models]:
         print(
-            f"nearfit: no node has a model that {quote(homeless[0])} allows. Such pods are dropped.",
+            f"nearfit: no node has a model that {quote(unmatched[0])} allows. Such pods are dropped.",
             file=sys.stderr,
         )
     orders = [shuffled(trace, _FIRST_SEED + n, load) for n in range(seeds)] or [trace]

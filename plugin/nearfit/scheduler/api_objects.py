@@ -16,9 +16,9 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.quantities import parse_quantity
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import NAME_FIELD, Affinity, Expression, Taint, Toleration, all_hold
-from nearfit.scheduler.framework.nodes import Node
+from nearfit.scheduler.framework.node_info import Node
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.framework.victims import Budget
+from nearfit.scheduler.framework.victims import DisruptionBudget
 
 PODS = "/api/v1/pods"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
@@ -173,7 +173,7 @@ def as_pod(found: ApiPod) -> Pod:
     metadata, spec, status = found.metadata, found.spec, found.status
     every = [*spec.init_containers, *spec.containers]
     init = tuple((c.name, c.restart_policy == "Always") for c in spec.init_containers)
-    order = _phases(init, tuple(c.name for c in spec.containers))
+    order = _concurrency_groups(init, tuple(c.name for c in spec.containers))
     limits = {
         c.name: {name: n for name in _OURS if (n := amount(c.resources.limits.get(name, 0)))} for c in every
     }
@@ -216,18 +216,18 @@ def as_pod(found: ApiPod) -> Pod:
         status.start_time.timestamp() if status.start_time else None,
         terminating=metadata.deletion_timestamp is not None,
         may_preempt=spec.preemption_policy != "Never",
-        stays=owner.kind in ("Node", "DaemonSet"),
+        is_unevictable=owner.kind in ("Node", "DaemonSet"),
         has_preferences="ScheduleAnyway" in rules
         or any(key.startswith("preferred") for some in spec.affinity.values() for key in some),
         has_other_needs=has_other_needs,
-        is_plain=not (has_other_needs or _required(spec, "podAffinity") or has_claims),
-        companions=() if spec.node_name else _companions(spec),
-        others=tuple((sys.intern(name), size) for name in further if (size := request(name, 1))),
+        is_fully_modelled=not (has_other_needs or _required(spec, "podAffinity") or has_claims),
+        affinity_selectors=() if spec.node_name else _affinity_selectors(spec),
+        other_resources=tuple((sys.intern(name), size) for name in further if (size := request(name, 1))),
         affinity=_ANYWHERE if spec.node_name else _affinity(spec),
         scheduler=sys.intern(spec.scheduler_name),
         gates=tuple(sys.intern(gate.name) for gate in spec.scheduling_gates),
         running=status.phase == "Running",
-        turned_down=any(c.reason == "Unschedulable" for c in status.conditions),
+        is_unschedulable=any(c.reason == "Unschedulable" for c in status.conditions),
     )
 
 
@@ -247,13 +247,15 @@ def _required(spec: _PodSpec, kind: str) -> Any:
     return spec.affinity.get(kind, {}).get("requiredDuringSchedulingIgnoredDuringExecution")
 
 
-def _companions(spec: _PodSpec) -> tuple[tuple[Expression, ...], ...]:
+def _affinity_selectors(spec: _PodSpec) -> tuple[tuple[Expression, ...], ...]:
     terms = msgspec.convert(_required(spec, "podAffinity") or [], list[_PodTerm])
     return tuple(term.label_selector.expressions for term in terms if term.label_selector)
 
 
 @functools.lru_cache(4096)
-def _phases(init: tuple[tuple[str, bool], ...], containers: tuple[str, ...]) -> concurrency.ConcurrencyGroups:
+def _concurrency_groups(
+    init: tuple[tuple[str, bool], ...], containers: tuple[str, ...]
+) -> concurrency.ConcurrencyGroups:
     return concurrency.from_spec(init, containers)
 
 
@@ -284,15 +286,17 @@ def read_node(raw: msgspec.Raw) -> Node:
         amount(pods),
         whole_gpus=amount(has.get(names.WHOLE_GPU, 0)),
         labels=_interned(found.metadata.labels) | {NAME_FIELD: name},
-        others=tuple((sys.intern(key), amount(size)) for key, size in has.items() if key not in _KNOWN),
+        other_resources=tuple(
+            (sys.intern(key), amount(size)) for key, size in has.items() if key not in _KNOWN
+        ),
         taints=(*taints, *[Taint("node.kubernetes.io/unschedulable")] * found.spec.unschedulable),
     )
     if (text := found.metadata.annotations.get(names.BOOKS)) is None:
-        return replace(node, trouble="it publishes no books")
+        return replace(node, state_error="it publishes no books")
     try:
         published = annotation.decode(text)
     except NearfitError as error:
-        return replace(node, trouble=str(error))
+        return replace(node, state_error=str(error))
     return replace(node, state=published.state, published=published.time)
 
 
@@ -314,7 +318,7 @@ class _Budget(_Object):
     status: _BudgetStatus = field(default_factory=_BudgetStatus)
 
 
-def read_budget(raw: msgspec.Raw) -> tuple[str, Budget]:
+def read_budget(raw: msgspec.Raw) -> tuple[str, DisruptionBudget]:
     """With its namespace."""
     found = msgspec.json.decode(raw, type=_Budget)
     expressions = found.spec.selector.expressions if found.spec.selector else None
@@ -322,4 +326,6 @@ def read_budget(raw: msgspec.Raw) -> tuple[str, Budget]:
     def selects(labels: Mapping[str, str]) -> bool:
         return expressions is not None and all_hold(expressions, labels)
 
-    return found.metadata.namespace, Budget(found.metadata.name, found.status.disruptions_allowed, selects)
+    return found.metadata.namespace, DisruptionBudget(
+        found.metadata.name, found.status.disruptions_allowed, selects
+    )

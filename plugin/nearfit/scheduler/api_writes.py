@@ -9,7 +9,7 @@ from nearfit.kube.eviction import evict
 from nearfit.kube.objects import ObjectRef
 from nearfit.model import names
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.queue.effects import End
+from nearfit.scheduler.queue.effects import Evict
 
 
 def _path(pod: Pod) -> str:
@@ -36,7 +36,7 @@ def annotate(server: ApiServer, pod: Pod, annotations: Mapping[str, str | None],
     server.send("patch pods", _path(pod), {"metadata": {"uid": pod.uid, "annotations": annotations}, **more})
 
 
-def wake(server: ApiServer, pod: Pod, now: float, notes: Mapping[str, str] | None = None) -> None:
+def requeue(server: ApiServer, pod: Pod, now: float, notes: Mapping[str, str] | None = None) -> None:
     """Any change to a pod makes kube-scheduler try it again. It must have no gate but ours."""
     ungated = {"spec": {"schedulingGates": None}} if pod.gates else {}
     usual = {names.WOKEN: f"{now:.3f}", names.TICKET: None, names.PROPOSAL: None}
@@ -47,7 +47,7 @@ def name_of(pod: Pod) -> ObjectRef:
     return ObjectRef(pod.namespace, pod.name, pod.uid)
 
 
-def end(server: ApiServer, events: EventRecorder, order: End) -> None:
+def end(server: ApiServer, events: EventRecorder, order: Evict) -> None:
     for pod in order.marks:
         annotate(server, pod, {names.ENDING: pod.uid})
     last = {pod.uid for pod in order.marks}

@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nearfit.runtime.metrics import DurationHistogram
-from nearfit.scheduler.dispatcher.service import Service
-from nearfit.scheduler.framework.cluster import Cluster
-from nearfit.scheduler.queue.board import Counts
-from nearfit.scheduler.queue.units import State
+from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.dispatcher.service import DispatcherService
+from nearfit.scheduler.queue.manager import QueueStats
+from nearfit.scheduler.queue.workload import State
 
 _MOST_PLUGIN_SAMPLES = 1000
 _WAIT_BUCKETS = (0.1, 1, 5, 30, 120, 600, 3600, 21600, 86400)
@@ -82,22 +82,22 @@ def wait_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:
 
 
 class CacheCollector(Collector):
-    def __init__(self, cluster: Cluster, victims: Callable[[], int]) -> None:
-        self._cluster, self._victims = cluster, victims
+    def __init__(self, cache: Cache, victims: Callable[[], int]) -> None:
+        self._cache, self._victims = cache, victims
 
     def collect(self) -> Iterator[Metric]:
-        cluster = self._cluster
-        usable = sum(node.state is not None for node in cluster.nodes.values())
+        cache = self._cache
+        usable = sum(node.state is not None for node in cache.nodes.values())
         yield _family(
             "nearfit_scheduler_nodes",
             "Nodes, by their books.",
             ["books"],
-            {("usable",): usable, ("unusable",): len(cluster.nodes) - usable},
+            {("usable",): usable, ("unusable",): len(cache.nodes) - usable},
         )
         pods: dict[tuple[str, ...], float] = {
-            ("waiting",): len(cluster.waiting),
-            ("reserved",): len(cluster.reservations),
-            ("nominated",): len(cluster.nominations),
+            ("waiting",): len(cache.waiting),
+            ("reserved",): len(cache.reservations),
+            ("nominated",): len(cache.nominations),
         }
         yield _family("nearfit_scheduler_pods", "Pods not yet bound.", ["state"], pods)
         yield _family(
@@ -106,8 +106,8 @@ class CacheCollector(Collector):
 
 
 class DispatcherCollector(Collector):
-    def __init__(self, service: Service, counts: Counts) -> None:
-        self._service, self._counts = service, counts
+    def __init__(self, service: DispatcherService, stats: QueueStats) -> None:
+        self._service, self._counts = service, stats
 
     def collect(self) -> Iterator[Metric]:
         service, now = self._service, self._service.leases.clock()
@@ -126,15 +126,15 @@ class DispatcherCollector(Collector):
             {(planner,): planner in live for planner in service.leases.known_planners},
         )
         if service.dispatcher:
-            units = service.dispatcher.board.units.values()
-            found = Counter((unit.state, "gang" if unit.gang else "pod") for unit in units)
+            workloads = service.dispatcher.manager.workloads.values()
+            found = Counter((workload.state, "gang" if workload.gang else "pod") for workload in workloads)
             yield _family(
                 "nearfit_dispatcher_units",
                 "Gated pods and gangs.",
                 ["state", "kind"],
                 {(state.value, kind): found[state, kind] for state in State for kind in ("gang", "pod")},
             )
-            created = (u.waiting[0].created for u in units if u.waiting and u.state is not State.RUNNING)
+            created = (u.waiting[0].created for u in workloads if u.waiting and u.state is not State.RUNNING)
             yield _family(
                 "nearfit_dispatcher_longest_wait_seconds",
                 "The oldest waiting unit's age.",

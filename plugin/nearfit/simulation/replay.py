@@ -10,11 +10,11 @@ from typing import NamedTuple
 from nearfit.model.errors import NearfitError
 from nearfit.model.policies import POLICIES
 from nearfit.model.units import PodUid
-from nearfit.scheduler.framework.framework import Attempt, Profile
-from nearfit.scheduler.framework.mix import Mix
-from nearfit.scheduler.framework.nodes import Node, View
+from nearfit.scheduler.framework.cycle import Profile, SchedulingCycle
+from nearfit.scheduler.framework.node_info import Node, NodeInfo
+from nearfit.scheduler.framework.node_table import NodeTable
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.framework.table import Table
+from nearfit.scheduler.framework.request_histogram import RequestHistogram
 from nearfit.simulation.trace import MOST_PODS, capacity, gpu_count, gpu_demand
 
 
@@ -54,19 +54,19 @@ def shuffled(trace: Order, seed: int, load: int) -> Order:
 
 def replay(order: Order, policy: str) -> Iterator[Placement]:
     """The plugins know only the pods that have come so far."""
-    profile, mix = Profile(scorers=POLICIES[policy]), Mix()
-    table = Table(View.of(node, ()) for node in order.nodes)
+    profile, histogram = Profile(scorers=POLICIES[policy]), RequestHistogram()
+    table = NodeTable(NodeInfo.of(node, ()) for node in order.nodes)
     for number, listed in enumerate(order.pods):
-        mix.observe(pod := replace(listed, uid=PodUid(str(number))))
-        attempt = Attempt(profile, pod, table, mix)
-        if (choice := next(attempt.choices(attempt.filter(table.alive)), None)) is None:
+        histogram.observe(pod := replace(listed, uid=PodUid(str(number))))
+        cycle = SchedulingCycle(profile, pod, table, histogram)
+        if (choice := next(cycle.choices(cycle.filter(table.alive)), None)) is None:
             yield Placement(pod)
             continue
-        view = table.view(choice.column)
-        table.put(view.plus(pod, choice.allocation))
+        info = table.info(choice.column)
+        table.put(info.plus(pod, choice.allocation))
         uuids = choice.allocation.loads if choice.allocation else ()
         yield Placement(
-            pod, view.node.name, tuple(sorted(view.state.machine.gpu[uuid].index for uuid in uuids))
+            pod, info.node.name, tuple(sorted(info.state.machine.gpu[uuid].index for uuid in uuids))
         )
 
 

@@ -9,7 +9,7 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, GpuUuid, PodUid
-from nearfit.scheduler.framework.nodes import Node
+from nearfit.scheduler.framework.node_info import Node
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.simulation.csv_reader import Row, read_rows
 

@@ -9,14 +9,14 @@ from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
+from nearfit.scheduler.cache.cluster import RESERVED_SECONDS, Cache
 from nearfit.scheduler.dispatcher.leases import Leases
-from nearfit.scheduler.dispatcher.letters import Ticket, read_answer, read_ticket, write_answer
-from nearfit.scheduler.framework.cluster import RESERVED_SECONDS, Cluster
-from nearfit.scheduler.framework.framework import Profile
+from nearfit.scheduler.dispatcher.planner_protocol import Ticket, read_answer, read_ticket, write_answer
+from nearfit.scheduler.framework.cycle import Profile
+from nearfit.scheduler.framework.node_table import Mask
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.framework.table import Mask
-from nearfit.scheduler.queue.dispatching import LARGEST_SENT
-from nearfit.scheduler.queue.placing import NoRoom, Proposal, Spot, check, plan
+from nearfit.scheduler.queue.assignment import Assignment, NoFit, Proposal, check, plan
+from nearfit.scheduler.queue.planner_requests import LARGEST_SENT
 from nearfit.scheduler.queue.planners import owner
 
 log = logging.getLogger(__name__)
@@ -24,22 +24,22 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Planner:
-    cluster: Cluster
+    cache: Cache
     profile: Profile
     leases: Leases
     partitions: bool
-    trouble: Callable[[], str]
+    not_ready_reason: Callable[[], str]
     _inbox: asyncio.Queue[PodUid] = field(default_factory=asyncio.Queue)
     _owners: tuple[list[str], dict[str, bool]] = field(default_factory=lambda: ([], {}))
 
     async def run(self) -> None:
-        self.cluster.on_pod = self._note
+        self.cache.on_pod = self._note
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.leases.run(as_planner=True))
             while True:
-                pod = self.cluster.pods.get(await self._inbox.get())
+                pod = self.cache.pods.get(await self._inbox.get())
                 ticket = pod and read_ticket(pod)
-                if pod and ticket and ticket.planner == self.leases.identity and not self.trouble():
+                if pod and ticket and ticket.planner == self.leases.identity and not self.not_ready_reason():
                     tasks.create_task(self._send(pod, write_answer(ticket.id, self._plan(ticket))))
                 await asyncio.sleep(0)
 
@@ -54,27 +54,27 @@ class Planner:
 
     def _adopt(self, pod: Pod, decided: Proposal) -> None:
         """The leader's reservation takes the place of ours."""
-        self.cluster.release(pod.uid)
-        if spots := check(self.profile, self.cluster, [pod], decided, {}):
-            self.cluster.reserve(*spots[0], self.leases.clock() + RESERVED_SECONDS)
+        self.cache.release(pod.uid)
+        if assignments := check(self.profile, self.cache, [pod], decided, {}):
+            self.cache.reserve(*assignments[0], self.leases.clock() + RESERVED_SECONDS)
 
-    def _plan(self, ticket: Ticket) -> list[Spot]:
-        cluster = self.cluster
-        pods = [cluster.pods[uid] for uid in dict.fromkeys(ticket.pods) if uid in cluster.pods]
+    def _plan(self, ticket: Ticket) -> list[Assignment]:
+        cache = self.cache
+        pods = [cache.pods[uid] for uid in dict.fromkeys(ticket.pods) if uid in cache.pods]
         if not 0 < len(pods) == len(ticket.pods) <= LARGEST_SENT or any(pod.node for pod in pods):
             return []
         for pod in pods:
-            cluster.release(pod.uid)
+            cache.release(pod.uid)
         for among in (self._own_nodes(), None) if self.partitions else (None,):
-            if not isinstance(spots := plan(self.profile, cluster, pods, {}, among), NoRoom):
+            if not isinstance(assignments := plan(self.profile, cache, pods, {}, among), NoFit):
                 # Or its next plan would take the same room.
-                for pod, node, allocation in spots:
-                    cluster.reserve(pod, node, allocation, self.leases.clock() + RESERVED_SECONDS)
-                return spots
+                for pod, node, allocation in assignments:
+                    cache.reserve(pod, node, allocation, self.leases.clock() + RESERVED_SECONDS)
+                return assignments
         return []
 
     def _own_nodes(self) -> Mask:
-        me, table = self.leases.identity, self.cluster.table
+        me, table = self.leases.identity, self.cache.table
         live = sorted({me, *self.leases.planners.live(self.leases.clock())})
         if self._owners[0] != live or self._owners[1].keys() != table.columns.keys():
             self._owners = live, {node: owner(node, live) == me for node in table.columns}

@@ -14,24 +14,24 @@ from nearfit.model import names
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
-from nearfit.scheduler.dispatcher import groups, letters
+from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.dispatcher import planner_protocol, pod_groups
 from nearfit.scheduler.dispatcher.leases import Leases
-from nearfit.scheduler.framework.cluster import Cluster
 from nearfit.scheduler.framework.pods import GangName, Pod
-from nearfit.scheduler.queue.barrier import Verdict
-from nearfit.scheduler.queue.dispatcher import Dispatcher
+from nearfit.scheduler.queue.assignment import Assignment
+from nearfit.scheduler.queue.dispatch_cycle import Dispatcher
 from nearfit.scheduler.queue.effects import (
-    Assign,
     Bind,
     Effect,
-    End,
+    Evict,
+    RecordEvent,
     Refuse,
     Release,
+    RequestPlan,
     SetStatus,
-    Tell,
     Unmark,
 )
-from nearfit.scheduler.queue.placing import Spot
+from nearfit.scheduler.queue.permit import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ _MOST_NEWS = 5000
 
 
 @dataclass
-class Service:
-    cluster: Cluster
+class DispatcherService:
+    cache: Cache
     leases: Leases
     make: Callable[[], Dispatcher]
-    trouble: Callable[[], str]
+    not_ready_reason: Callable[[], str]
     events: EventRecorder
     status_writer: ThreadPoolExecutor
     """One thread, so that a later status cannot be overtaken, and no binding waits behind one."""
@@ -56,7 +56,7 @@ class Service:
     _failure: str = ""
 
     async def run(self) -> None:
-        self.cluster.on_pod = self._note
+        self.cache.on_pod = self._note
         await asyncio.gather(self.leases.run(as_planner=False), self._keep_stepping())
 
     async def _keep_stepping(self) -> None:
@@ -67,7 +67,11 @@ class Service:
                 self._act()
                 self.dispatcher = None
                 log.info("another process now leads")
-            if self.leases.leads and not self.trouble() and self._current().step(self.leases.clock()):
+            if (
+                self.leases.leads
+                and not self.not_ready_reason()
+                and self._current().step(self.leases.clock())
+            ):
                 self._wake.set()
             self._act()
             timer = asyncio.get_running_loop().call_later(_TICK, self._wake.set)
@@ -88,33 +92,33 @@ class Service:
     def _note(self, before: Pod | None, after: Pod | None) -> None:
         if self.dispatcher:
             self.dispatcher.note(before, after)
-            if after and (answer := letters.read_answer(after)):
+            if after and (answer := planner_protocol.read_answer(after)):
                 self.dispatcher.dispatching.answer(*answer)
-            if self.dispatcher.board.dirty:
+            if self.dispatcher.manager.dirty:
                 self._wake.set()
 
     def note_group(self, gang: GangName) -> None:
         if self.dispatcher:
-            self.dispatcher.board.dirty[gang] = None
+            self.dispatcher.manager.dirty[gang] = None
             self._wake.set()
 
     def _called(self) -> Dispatcher:
         self.leases.take_the_lead()
         dispatcher = self._current()
-        if dispatcher.board.units:
+        if dispatcher.manager.workloads:
             self._wake.set()
         return dispatcher
 
     def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None:
-        return self._called().barrier.filter(pod, offered)
+        return self._called().permit.filter(pod, offered)
 
-    def holds_back(self, pod: Pod) -> bool:
-        return self._called().barrier.holds_back(pod)
+    def waits_for_gang(self, pod: Pod) -> bool:
+        return self._called().permit.waits_for_gang(pod)
 
     async def bind(self, pod: Pod, node: str) -> None:
         dispatcher = self._called()
         self._act()
-        dispatcher.barrier.arrive(pod, node)
+        dispatcher.permit.hold_bind_call(pod, node)
         self._answer([pod.uid], "a later call took its place")
         held = self._held[pod.uid] = asyncio.get_running_loop().create_future()
         self._act()
@@ -139,12 +143,12 @@ class Service:
                 self._answer(uids, reason)
             case Release(pod):
                 notes = self._for_planners(pod)
-                return self._write(lambda: writes.wake(server, pod, self.leases.clock(), notes))
-            case Assign():
+                return self._write(lambda: writes.requeue(server, pod, self.leases.clock(), notes))
+            case RequestPlan():
                 return self._write(
-                    lambda: writes.annotate(server, effect.pods[0], letters.write_ticket(effect))
+                    lambda: writes.annotate(server, effect.pods[0], planner_protocol.write_ticket(effect))
                 )
-            case End():
+            case Evict():
                 log.info(
                     "evicting %s: %s",
                     ", ".join(pod.key for pod in effect.victims),
@@ -156,16 +160,20 @@ class Service:
                 return self._write(lambda: writes.annotate(server, pod, {names.ENDING: None}))
             case Bind():
                 return self._bind(effect)
-            case Tell() | SetStatus() if len(self._tasks) < _MOST_NEWS:
+            case RecordEvent() | SetStatus() if len(self._tasks) < _MOST_NEWS:
                 return self._report(effect)
             case SetStatus(gang) if self.dispatcher:
-                self.dispatcher.teller.retry(gang)
+                self.dispatcher.status_updater.retry(gang)
         return None
 
     def _for_planners(self, pod: Pod) -> dict[str, str]:
         """Where it was reserved. Or one stale plan would make a planner's next one stale too."""
-        promise = self.cluster.reservations.get(pod.uid) if self.leases.known_planners else None
-        return letters.write_answer("", [Spot(pod, promise.pod.node, promise.allocation)]) if promise else {}
+        reservation = self.cache.reservations.get(pod.uid) if self.leases.known_planners else None
+        return (
+            planner_protocol.write_answer("", [Assignment(pod, reservation.pod.node, reservation.allocation)])
+            if reservation
+            else {}
+        )
 
     async def _write(self, write: Callable[[], object]) -> None:
         """If it keeps failing, the unit's own deadline brings it round again."""
@@ -190,29 +198,29 @@ class Service:
             except NearfitError as failure:
                 error = f"{pod.name}: {failure}"
 
-        for some in (order.others, order.witnesses):
+        for some in (order.first, order.last):
             await asyncio.gather(*map(bind, () if error else some))
         if dispatcher:
-            dispatcher.barrier.bound(order.gang, written, error)
+            dispatcher.permit.bound(order.gang, written, error)
         self._answer(written, "")
-        self._answer([pod.uid for pod in (*order.others, *order.witnesses)], error)
+        self._answer([pod.uid for pod in (*order.first, *order.last)], error)
         self._wake.set()
 
-    async def _report(self, news: Tell | SetStatus) -> None:
+    async def _report(self, news: RecordEvent | SetStatus) -> None:
         try:
             await asyncio.get_running_loop().run_in_executor(self.status_writer, self._post, news)
         except NearfitError as error:
             self._complain(error)
             if isinstance(news, SetStatus) and self.dispatcher and not isinstance(error, Rejected):
-                self.dispatcher.teller.retry(news.gang)
+                self.dispatcher.status_updater.retry(news.gang)
 
-    def _post(self, news: Tell | SetStatus) -> None:
+    def _post(self, news: RecordEvent | SetStatus) -> None:
         if isinstance(news, SetStatus):
-            groups.write_status(self.leases.server, news)
+            pod_groups.write_status(self.leases.server, news)
             return
         about = list(map(writes.name_of, news.pods if news.reason != "GangScheduled" else ()))
         if news.gang and news.group_uid:
-            about.insert(0, ObjectRef(*news.gang, news.group_uid, "PodGroup", groups.API_VERSION))
+            about.insert(0, ObjectRef(*news.gang, news.group_uid, "PodGroup", pod_groups.API_VERSION))
         for thing in about:
             self.events.record(thing, Event(news.reason, news.message, news.warning))
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import MIB, PodUid
 from nearfit.scheduler.api_objects import ApiNode, ApiPod, as_pod, unreadable_limit
-from nearfit.scheduler.extender.extender import Extender
+from nearfit.scheduler.extender.verbs import Extender
 from nearfit.scheduler.framework.pods import Pod
 
 LARGEST_BODY = 64 * MIB

@@ -40,22 +40,22 @@ class Pod:
     started: float | None = None
     terminating: bool = False
     may_preempt: bool = True
-    stays: bool = False
+    is_unevictable: bool = False
     """Evicting it frees nothing: it is a static pod, or a DaemonSet would put it back."""
     has_preferences: bool = False
     """Soft ones, which only kube-scheduler can weigh."""
     has_other_needs: bool = False
     """Such as a host port, for which kube-scheduler may need victims that we would not."""
-    is_plain: bool = True
+    is_fully_modelled: bool = True
     """Our plugins know all that it needs of a node: it has none of those, no claim and no pod affinity."""
-    companions: tuple[tuple[Expression, ...], ...] = ()
+    affinity_selectors: tuple[tuple[Expression, ...], ...] = ()
     """The selectors of the pods that it must be near."""
-    others: tuple[tuple[str, int], ...] = ()
+    other_resources: tuple[tuple[str, int], ...] = ()
     """Its requests for further resources."""
     affinity: Affinity = Affinity()  # noqa: RUF009
     scheduler: str = ""
     gates: tuple[str, ...] = ()
-    turned_down: bool = False
+    is_unschedulable: bool = False
     running: bool = False
     models: frozenset[str] = frozenset()
     """In a trace, the GPUs that it can use."""
@@ -69,7 +69,7 @@ class Pod:
         return GangName(self.namespace, name) if (name := self.labels.get(names.POD_GROUP)) else None
 
     @property
-    def needs_books(self) -> bool:
+    def needs_node_state(self) -> bool:
         return any(name != names.WHOLE_GPU for limits in self.limits.values() for name in limits)
 
     @property
@@ -85,7 +85,7 @@ class Pod:
         return (
             self.cpu,
             self.memory,
-            self.others,
+            self.other_resources,
             limits,
             self.concurrency_groups,
             options,
@@ -103,10 +103,10 @@ class Pod:
 
     def request(self) -> PodRequest | None:
         """None if it asks for nothing of ours. It is not kept, since most pods never need it."""
-        if not self.needs_books:
+        if not self.needs_node_state:
             return None
         containers = (ContainerRequest.from_limits(name, limits) for name, limits in self.limits.items())
-        wanted = tuple(ask for ask in containers if ask.gpus or ask.host_memory)
+        wanted = tuple(container for container in containers if container.gpus or container.host_memory)
         return PodRequest(
             self.uid, wanted, self.concurrency_groups, PlacementOptions.from_annotations(self.annotations)
         )

@@ -11,14 +11,14 @@ from nearfit.model.allocation import Allocation
 from nearfit.model.plan import Plan
 from nearfit.model.request import PodRequest
 from nearfit.model.units import PodUid
-from nearfit.scheduler.framework.cover import container_gpus, fewest, lacking
-from nearfit.scheduler.framework.framework import Attempt
-from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.cycle import SchedulingCycle
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask
 from nearfit.scheduler.framework.plugins import FILTERS
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.status import Status
-from nearfit.scheduler.framework.table import Mask
-from nearfit.scheduler.framework.victims import Rules, harm, protection, toll
+from nearfit.scheduler.framework.victim_search import fewest, resources_held, shortfall
+from nearfit.scheduler.framework.victims import PreemptionRules, protection, victim_cost, with_collateral
 
 MOST_CANDIDATES = 32
 # Until the watch shows the victims ending, a second search would take others.
@@ -34,91 +34,103 @@ class Candidate(NamedTuple):
 
 
 def find_candidate(
-    attempt: Attempt, offered: Mask, rules: Rules, most: int = MOST_CANDIDATES
+    cycle: SchedulingCycle, offered: Mask, rules: PreemptionRules, most: int = MOST_CANDIDATES
 ) -> Candidate | None:
     """ClusterPrePreempting, then each node's phases."""
-    cycle, table = attempt.cycle, attempt.cycle.table
-    if not cycle.pod.may_preempt or attempt.status.failed:
+    context, table = cycle.context, cycle.context.table
+    if not context.pod.may_preempt or cycle.status.failed:
         return None
     # NodePrePreempting.
-    cheapest = (
-        table.cheapest_of_all
-        if FILTERS["Resources"] in attempt.filters and not rules.only_waits
-        else table.cheapest
+    lowest_priority = (
+        table.lowest_priority_of_all
+        if FILTERS["Resources"] in cycle.filters and not rules.only_waits
+        else table.lowest_priority
     )
-    columns = np.flatnonzero(offered & (cheapest < cycle.pod.priority) & attempt.if_empty())
-    cheapest_first = columns[np.lexsort((-table.gpus_free[columns], cheapest[columns]))]
-    searched = attempt.effort.in_turn(cheapest_first.tolist())
-    found = _least_harmful((on_node(attempt, table.view(column), rules) for column in searched), most)
+    columns = np.flatnonzero(offered & (lowest_priority < context.pod.priority) & cycle.if_empty())
+    ordered = columns[np.lexsort((-table.gpus_free[columns], lowest_priority[columns]))]
+    searched = cycle.search_budget.within_budget(ordered.tolist())
+    found = _least_harmful((on_node(cycle, table.info(column), rules) for column in searched), most)
     if found:
-        attempt.effort.progress.searched = 0
+        cycle.search_budget.progress.searched = 0
     return found
 
 
-def amend(attempt: Attempt, proposed: Mapping[int, Collection[PodUid]], rules: Rules) -> Candidate | None:
+def amend(
+    cycle: SchedulingCycle, proposed: Mapping[int, Collection[PodUid]], rules: PreemptionRules
+) -> Candidate | None:
     """The best of kube-scheduler's candidates. Its victims stay if it may have its own need of them."""
-    pod, table = attempt.cycle.pod, attempt.cycle.table
+    pod, table = cycle.context.pod, cycle.context.table
 
     def amended(column: int) -> Candidate | None:
-        view = table.view(column)
+        info = table.info(column)
         if pod.limits and not pod.has_other_needs:
-            found = on_node(attempt, view, rules)
-            if found is None or found.victims or view.leaving:
+            found = on_node(cycle, info, rules)
+            if found is None or found.victims or info.terminating_pods:
                 return found
         theirs = [
-            view.pods[uid] for uid in proposed[column] if uid in view.pods and not view.pods[uid].terminating
+            info.pods[uid] for uid in proposed[column] if uid in info.pods and not info.pods[uid].terminating
         ]
         if any(protection(victim, pod, rules) for victim in theirs):
             return None
-        found = on_node(attempt, view.minus({victim.uid for victim in theirs}), rules)
+        found = on_node(cycle, info.minus({victim.uid for victim in theirs}), rules)
         if found is None or not (
-            victims := toll(list({p.uid: p for p in (*theirs, *found.victims)}.values()), pod, rules)
+            victims := with_collateral(
+                list({p.uid: p for p in (*theirs, *found.victims)}.values()), pod, rules
+            )
         ):
             return None
         return found._replace(victims=sorted(victims, key=lambda victim: -victim.priority))
 
-    return _least_harmful(map(amended, attempt.effort.in_turn(list(proposed)))) if pod.may_preempt else None
+    return (
+        _least_harmful(map(amended, cycle.search_budget.within_budget(list(proposed))))
+        if pod.may_preempt
+        else None
+    )
 
 
 def _least_harmful(found: Iterable[Candidate | None], most: int = MOST_CANDIDATES) -> Candidate | None:
     """CandidatesSorting."""
-    return min(islice(filter(None, found), most), key=lambda c: harm(c.victims), default=None)
+    return min(islice(filter(None, found), most), key=lambda c: victim_cost(c.victims), default=None)
 
 
-def on_node(attempt: Attempt, view: View, rules: Rules) -> Candidate | None:
-    pod, request = attempt.cycle.pod, attempt.cycle.request
-    view = view.minus(view.leaving)
-    if not isinstance(outcome := attempt.what_if(view, (), request), Status):
-        return Candidate(view.node.name, [], outcome)
+def on_node(cycle: SchedulingCycle, info: NodeInfo, rules: PreemptionRules) -> Candidate | None:
+    pod, request = cycle.context.pod, cycle.context.request
+    info = info.minus(info.terminating_pods)
+    if not isinstance(outcome := cycle.what_if(info, (), request), Status):
+        return Candidate(info.node.name, [], outcome)
     # VictimSearching.
-    takable = [other for other in view.pods.values() if not protection(other, pod, rules)]
-    if not takable or isinstance(attempt.what_if(view, takable, request), Status):
+    evictable = [other for other in info.pods.values() if not protection(other, pod, rules)]
+    if not evictable or isinstance(cycle.what_if(info, evictable, request), Status):
         return None
     emptied, offers = (
-        view.minus({other.uid for other in takable}),
-        [(other, container_gpus(view, other)) for other in takable],
+        info.minus({other.uid for other in evictable}),
+        [(other, resources_held(info, other)) for other in evictable],
     )
     options = []
-    for allocation in _placements(attempt, emptied, view):
+    for allocation in _placements(cycle, emptied, info):
         # PostVictimSearching: each budget counts the victims already taken.
         if (
-            victims := fewest(lacking(view, pod, allocation), offers, lambda some: toll(some, pod, rules))
+            victims := fewest(
+                shortfall(info, pod, allocation), offers, lambda some: with_collateral(some, pod, rules)
+            )
         ) is not None:
             options.append((victims, allocation))
     # NodePostPreempting: every plugin must agree that they are enough.
-    for victims, allocation in sorted(options, key=lambda option: (len(option[0]), harm(option[0]))):
-        if not isinstance(outcome := attempt.what_if(view, victims, _pinned_to(request, allocation)), Status):
-            return _without_needless(attempt, view, Candidate(view.node.name, victims, outcome), rules)
+    for victims, allocation in sorted(options, key=lambda option: (len(option[0]), victim_cost(option[0]))):
+        if not isinstance(outcome := cycle.what_if(info, victims, _pinned_to(request, allocation)), Status):
+            return _without_needless(cycle, info, Candidate(info.node.name, victims, outcome), rules)
     return None
 
 
-def _without_needless(attempt: Attempt, view: View, found: Candidate, rules: Rules) -> Candidate:
+def _without_needless(
+    cycle: SchedulingCycle, info: NodeInfo, found: Candidate, rules: PreemptionRules
+) -> Candidate:
     """Another placement may spare some. The highest priorities are reprieved first, and come first."""
     victims, allocation = sorted(found.victims, key=lambda victim: -victim.priority), found.allocation
     for victim in list(victims) if len(victims) > 1 else ():
         rest = [other for other in victims if other is not victim]
-        if toll(rest, attempt.cycle.pod, rules) == rest:
-            outcome = attempt.what_if(view, rest, _pinned_to(attempt.cycle.request, allocation))
+        if with_collateral(rest, cycle.context.pod, rules) == rest:
+            outcome = cycle.what_if(info, rest, _pinned_to(cycle.context.request, allocation))
             victims, allocation = (victims, allocation) if isinstance(outcome, Status) else (rest, outcome)
     return Candidate(found.node, victims, allocation)
 
@@ -131,9 +143,9 @@ def _pinned_to(request: PodRequest | None, allocation: Allocation | None) -> Pod
     )
 
 
-def _placements(attempt: Attempt, emptied: View, now: View) -> Iterator[Allocation | None]:
+def _placements(cycle: SchedulingCycle, emptied: NodeInfo, now: NodeInfo) -> Iterator[Allocation | None]:
     """Ways to place the pod if all that may go were gone. Each has its own victims."""
-    request, machine = attempt.cycle.request, emptied.state.machine
+    request, machine = cycle.context.request, emptied.state.machine
     if request is None:
         yield None
         return
@@ -151,8 +163,8 @@ def _placements(attempt: Attempt, emptied: View, now: View) -> Iterator[Allocati
     ]
     seen: list[Allocation] = []
     for choice in choices:
-        if seen and attempt.effort.is_late:
+        if seen and cycle.search_budget.is_late:
             return
-        if isinstance(allocation := attempt.settle(emptied, choice), Allocation) and allocation not in seen:
+        if isinstance(allocation := cycle.place_on(emptied, choice), Allocation) and allocation not in seen:
             seen.append(allocation)
             yield allocation

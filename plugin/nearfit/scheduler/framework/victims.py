@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 from nearfit.model import names
 from nearfit.model.units import PodUid
+from nearfit.scheduler.cache.gangs import Gangs
 from nearfit.scheduler.framework.affinity import all_hold
-from nearfit.scheduler.framework.gangs import Gangs
 from nearfit.scheduler.framework.pods import Pod
 
 
-class Budget(NamedTuple):
+class DisruptionBudget(NamedTuple):
     name: str
     allowed: int
     selects: Callable[[Mapping[str, str]], bool]
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class PreemptionRules:
     now: float
     protected_for: float = 0
     """Seconds after a pod's start."""
-    budgets: Mapping[str, Collection[Budget]] = field(default_factory=dict)
+    budgets: Mapping[str, Collection[DisruptionBudget]] = field(default_factory=dict)
     """By namespace."""
     reserved: Container[PodUid] = ()
     gangs: Gangs = field(default_factory=Gangs)
@@ -32,7 +32,7 @@ class Rules:
     only_waits: bool = False
     """Nobody is ended. The question is which of the pods that hold our resources to wait for."""
 
-    def budgets_of(self, pod: Pod) -> list[Budget]:
+    def budgets_of(self, pod: Pod) -> list[DisruptionBudget]:
         return [budget for budget in self.budgets.get(pod.namespace, ()) if budget.selects(pod.labels)]
 
     def allow_together(self, victims: Iterable[Pod]) -> bool:
@@ -40,35 +40,35 @@ class Rules:
         return all(count <= budget.allowed for budget, count in taken.items())
 
 
-def _lasting(victim: Pod, preemptor: Pod, rules: Rules) -> str:
-    return "it would come back" if victim.stays else ""
+def _unevictable(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
+    return "it would come back" if victim.is_unevictable else ""
 
 
-def _unbound(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def _unbound(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     return "it is not bound yet" if victim.uid in rules.reserved else ""
 
 
-def _needed(victim: Pod, preemptor: Pod, rules: Rules) -> str:
-    is_companion = any(all_hold(selector, victim.labels) for selector in preemptor.companions)
-    return "the preemptor needs it" if is_companion or (victim.gang and victim.gang == preemptor.gang) else ""
+def _needed(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
+    is_required = any(all_hold(selector, victim.labels) for selector in preemptor.affinity_selectors)
+    return "the preemptor needs it" if is_required or (victim.gang and victim.gang == preemptor.gang) else ""
 
 
-def _annotated(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def _annotated(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     word = victim.annotations.get(names.PREEMPTIBLE, "true").strip().lower()
     # Whoever wrote anything else meant to protect it.
     return "" if word in ("true", "yes", "1", "") else f"it has {names.PREEMPTIBLE}: false"
 
 
-def _newly_started(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def _newly_started(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     is_new = victim.started is None or rules.now - victim.started < rules.protected_for
     return "it has only just started" if rules.protected_for and is_new else ""
 
 
-def _priority(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def _priority(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     return "its priority is not lower" if victim.priority >= preemptor.priority else ""
 
 
-def _budgeted(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def _budgeted(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     budgets = rules.budgets_of(victim)
     # The API server evicts no pod that has two.
     return (
@@ -76,26 +76,26 @@ def _budgeted(victim: Pod, preemptor: Pod, rules: Rules) -> str:
     )
 
 
-_CHECKS = (_priority, _lasting, _unbound, _needed, _annotated, _newly_started, _budgeted)
+_CHECKS = (_priority, _unevictable, _unbound, _needed, _annotated, _newly_started, _budgeted)
 
 
-def protection(victim: Pod, preemptor: Pod, rules: Rules) -> str:
+def protection(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     """Why it may not be taken; empty if it may."""
     if rules.only_waits:
-        is_in_vain = _lasting(victim, preemptor, rules) or _needed(victim, preemptor, rules)
+        is_in_vain = _unevictable(victim, preemptor, rules) or _needed(victim, preemptor, rules)
         return is_in_vain if victim.limits else "it holds nothing of ours"
     return next(filter(None, (check(victim, preemptor, rules) for check in _CHECKS)), "")
 
 
-def toll(chosen: Sequence[Pod], preemptor: Pod, rules: Rules) -> list[Pod] | None:
+def with_collateral(chosen: Sequence[Pod], preemptor: Pod, rules: PreemptionRules) -> list[Pod] | None:
     """These, and the rest of any gang that cannot go on without them. None if they may not all go."""
-    others = rules.gangs.falling_with([*rules.taken, *chosen], rules.reserved)
+    others = rules.gangs.collateral_victims([*rules.taken, *chosen], rules.reserved)
     if any(protection(other, preemptor, rules) for other in others):
         return None
     return [*chosen, *others] if rules.allow_together([*rules.taken, *chosen, *others]) else None
 
 
-def harm(victims: Collection[Pod]) -> tuple[float, ...]:
+def victim_cost(victims: Collection[Pod]) -> tuple[float, ...]:
     """Lower is better: no victim; the lowest top priority, priority sum and count; the latest start."""
     if not victims:
         return (0,)

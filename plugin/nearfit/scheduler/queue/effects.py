@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nearfit.model.units import PodUid
-from nearfit.scheduler.framework.gangs import Gangs
+from nearfit.scheduler.cache.gangs import Gangs
 from nearfit.scheduler.framework.pods import GangName, Pod
 
 
@@ -14,7 +14,7 @@ class Release(NamedTuple):
     pod: Pod
 
 
-class Assign(NamedTuple):
+class RequestPlan(NamedTuple):
     """Ask a planner, through an annotation on the first pod."""
 
     planner: str
@@ -26,8 +26,8 @@ class Bind(NamedTuple):
     """The witnesses come only after all the others have been written. The outcome must be reported."""
 
     gang: GangName
-    others: Sequence[Pod]
-    witnesses: Sequence[Pod]
+    first: Sequence[Pod]
+    last: Sequence[Pod]
 
 
 class Refuse(NamedTuple):
@@ -37,7 +37,7 @@ class Refuse(NamedTuple):
     reason: str
 
 
-class End(NamedTuple):
+class Evict(NamedTuple):
     """Evict. One of each whole gang is marked first and goes last, so that a successor can finish."""
 
     victims: Sequence[Pod]
@@ -46,7 +46,7 @@ class End(NamedTuple):
     message: str
 
     @classmethod
-    def for_preemptor(cls, preemptor: Pod, victims: Sequence[Pod], gangs: Gangs) -> "End":
+    def for_preemptor(cls, preemptor: Pod, victims: Sequence[Pod], gangs: Gangs) -> "Evict":
         # By UID, as kube-scheduler does: a victim's owner may have no right to the other's name.
         return cls(victims, gangs.marks(victims), "Preempted", f"Preempted by pod {preemptor.uid}")
 
@@ -57,7 +57,7 @@ class Unmark(NamedTuple):
     pod: Pod
 
 
-class Tell(NamedTuple):
+class RecordEvent(NamedTuple):
     """Post an event on the pods, and on the PodGroup if its UID is given."""
 
     pods: Sequence[Pod]
@@ -73,4 +73,4 @@ class SetStatus(NamedTuple):
     status: Mapping[str, str | int]
 
 
-Effect = Release | Assign | Bind | Refuse | End | Unmark | Tell | SetStatus
+Effect = Release | RequestPlan | Bind | Refuse | Evict | Unmark | RecordEvent | SetStatus

@@ -15,7 +15,7 @@ class Planners:
     def renew(self, planner: str, now: float) -> None:
         self._renewed[planner] = now
 
-    def doubt(self, planner: str) -> None:
+    def suspend(self, planner: str) -> None:
         """It gets no more until it renews its Lease."""
         self._renewed.pop(planner, None)
 

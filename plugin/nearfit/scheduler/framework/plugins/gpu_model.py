@@ -6,27 +6,27 @@ from collections.abc import Iterable
 import numpy as np
 
 from nearfit.model.errors import quote
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import Cycle, Filter, Scorer
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Filter, Scorer
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unresolvable, unschedulable
-from nearfit.scheduler.framework.table import Mask, Numbers
 
 
-def _has_one_of(cycle: Cycle, models: Iterable[str]) -> Mask:
-    table = cycle.table
+def _has_one_of(context: CycleContext, models: Iterable[str]) -> Mask:
+    table = context.table
     return np.isin(table.model, [table.models[model] for model in models if model in table.models])
 
 
 class GpuModel(Filter):
-    def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if cycle.pod.models else SKIP
+    def pre_filter(self, context: CycleContext) -> Status:
+        return SUCCESS if context.pod.models else SKIP
 
-    def filter(self, cycle: Cycle) -> Mask:
-        return _has_one_of(cycle, cycle.pod.models)
+    def filter(self, context: CycleContext) -> Mask:
+        return _has_one_of(context, context.pod.models)
 
-    def explain(self, cycle: Cycle, view: View) -> Status:
-        return unresolvable(f"it cannot use {quote(view.model)}")
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        return unresolvable(f"it cannot use {quote(info.model)}")
 
 
 class SameModel(Filter, Scorer):
@@ -34,34 +34,38 @@ class SameModel(Filter, Scorer):
 
     is_cross_node = True
 
-    def pre_filter(self, cycle: Cycle) -> Status:
-        if not cycle.pod.owner:
+    def pre_filter(self, context: CycleContext) -> Status:
+        if not context.pod.owner:
             return SKIP
-        views = filter(None, cycle.table.views)
-        cycle.state[self.name] = Counter(
-            v.model for v in views for pod in v.pods.values() if _is_sibling(cycle, pod)
+        infos = filter(None, context.table.infos)
+        context.state[self.name] = Counter(
+            v.model for v in infos for pod in v.pods.values() if _is_sibling(context, pod)
         )
         return SUCCESS
 
-    def add_pod(self, cycle: Cycle, other: Pod, view: View) -> None:
-        cycle.state[self.name] = cycle.state[self.name] + Counter({view.model: _is_sibling(cycle, other)})
+    def add_pod(self, context: CycleContext, other: Pod, info: NodeInfo) -> None:
+        context.state[self.name] = context.state[self.name] + Counter(
+            {info.model: _is_sibling(context, other)}
+        )
 
-    def remove_pod(self, cycle: Cycle, other: Pod, view: View) -> None:
-        cycle.state[self.name] = cycle.state[self.name] - Counter({view.model: _is_sibling(cycle, other)})
+    def remove_pod(self, context: CycleContext, other: Pod, info: NodeInfo) -> None:
+        context.state[self.name] = context.state[self.name] - Counter(
+            {info.model: _is_sibling(context, other)}
+        )
 
-    def filter(self, cycle: Cycle) -> Mask:
-        return _has_one_of(cycle, models) if (models := cycle.state[self.name]) else cycle.table.alive
+    def filter(self, context: CycleContext) -> Mask:
+        return _has_one_of(context, models) if (models := context.state[self.name]) else context.table.alive
 
-    def explain(self, cycle: Cycle, view: View) -> Status:
-        model = quote(min(cycle.state[self.name]))
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        model = quote(min(context.state[self.name]))
         return unschedulable(f"its controller's other pods are on {model}, and the node has another model")
 
-    def pre_score(self, cycle: Cycle, feasible: Mask) -> Status:
-        return self.pre_filter(cycle)
+    def pre_score(self, context: CycleContext, feasible: Mask) -> Status:
+        return self.pre_filter(context)
 
-    def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
-        return self.filter(cycle).astype(float)
+    def score(self, context: CycleContext, feasible: Mask) -> Numbers:
+        return self.filter(context).astype(float)
 
 
-def _is_sibling(cycle: Cycle, other: Pod) -> bool:
-    return other.owner == cycle.pod.owner and bool(other.limits) and not other.terminating
+def _is_sibling(context: CycleContext, other: Pod) -> bool:
+    return other.owner == context.pod.owner and bool(other.limits) and not other.terminating

@@ -7,10 +7,10 @@ import numpy as np
 
 from nearfit.model.request import ContainerRequest
 from nearfit.model.units import GIB, WHOLE_PERCENT
-from nearfit.scheduler.framework.plugin import Cycle, Scorer
-from nearfit.scheduler.framework.table import Mask, Numbers
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Scorer
 
-_NO_ROOM = np.float32(1e9)
+_NO_FIT = np.float32(1e9)
 # Among equals, the fuller node, which keeps empty ones for large pods.
 _FOR_BEST_FIT = 1e-4
 
@@ -18,42 +18,52 @@ _FOR_BEST_FIT = 1e-4
 class LeastFragmentation(Scorer):
     least_range = 0.1
 
-    def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
-        table, pod, mix = cycle.table, cycle.pod, cycle.mix
-        mix.work_out(int(table.unit.max()))
-        lost = _lost(cycle, table.free, table.usable) * table.shared
-        before = lost.sum(axis=0) / table.unit
+    def score(self, context: CycleContext, feasible: Mask) -> Numbers:
+        table, pod, histogram = context.table, context.pod, context.histogram
+        histogram.update(int(table.largest_gpu.max()))
+        lost = _lost(context, table.free, table.usable) * table.shared
+        before = lost.sum(axis=0) / table.largest_gpu
         rise, taken = np.zeros_like(before), np.zeros_like(before)
-        for ask in cycle.request.slices if cycle.request else ():
-            rises = cycle.state[self.name, ask] = _rises(cycle, ask, lost)
-            rises = np.where(cycle.room[ask], rises, _NO_ROOM)
-            rise += (rises.min(axis=0) if ask.gpus == 1 else _least(rises, ask.gpus)) / table.unit
-            taken += ask.gpus * (ask.gpu_memory // GIB) / table.unit
+        for gpu_slice in context.request.slices if context.request else ():
+            rises = context.state[self.name, gpu_slice] = _rises(context, gpu_slice, lost)
+            rises = np.where(context.fitting_gpus[gpu_slice], rises, _NO_FIT)
+            rise += (
+                rises.min(axis=0) if gpu_slice.gpus == 1 else _least(rises, gpu_slice.gpus)
+            ) / table.largest_gpu
+            taken += gpu_slice.gpus * (gpu_slice.gpu_memory // GIB) / table.largest_gpu
         useful = table.gpus_free - before
-        unfed = _unfed(cycle, useful - taken - rise, table.cpu - pod.cpu, table.memory - pod.memory)
-        return _unfed(cycle, useful, table.cpu, table.memory) - unfed - rise - _FOR_BEST_FIT * table.gpus_free
+        stranded = _stranded(context, useful - taken - rise, table.cpu - pod.cpu, table.memory - pod.memory)
+        return (
+            _stranded(context, useful, table.cpu, table.memory)
+            - stranded
+            - rise
+            - _FOR_BEST_FIT * table.gpus_free
+        )
 
-    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
-        return cycle.state[self.name, ask][:, column] + _FOR_BEST_FIT * cycle.table.free[:, column]
+    def gpu_costs(self, context: CycleContext, gpu_slice: ContainerRequest, column: int) -> Numbers:
+        return context.state[self.name, gpu_slice][:, column] + _FOR_BEST_FIT * context.table.free[:, column]
 
 
-def _lost(cycle: Cycle, free: Numbers, usable: Numbers) -> Numbers:
-    return cycle.mix.leftover.take(usable, mode="clip") + (free - usable).astype(np.float32)
+def _lost(context: CycleContext, free: Numbers, usable: Numbers) -> Numbers:
+    return context.histogram.leftover.take(usable, mode="clip") + (free - usable).astype(np.float32)
 
 
-def _rises(cycle: Cycle, ask: ContainerRequest, lost: Numbers) -> Numbers:
+def _rises(context: CycleContext, gpu_slice: ContainerRequest, lost: Numbers) -> Numbers:
     """In GiB, for each GPU if it took the slice."""
-    table = cycle.table
-    free = table.free - ask.gpu_memory // GIB
+    table = context.table
+    free = table.free - gpu_slice.gpu_memory // GIB
     usable = np.minimum(
-        free, table.size * (table.percent - ask.percent) // WHOLE_PERCENT if ask.percent else table.usable
+        free,
+        table.size * (table.percent - gpu_slice.percent) // WHOLE_PERCENT
+        if gpu_slice.percent
+        else table.usable,
     )
-    return _lost(cycle, free, usable) - lost
+    return _lost(context, free, usable) - lost
 
 
 def _least(rises: Numbers, count: int) -> Numbers:
     """The sum of so many of each column's smallest. Sorting thousands of short columns is slower."""
-    smallest = [np.full_like(rises[0], _NO_ROOM) for _ in range(min(count, len(rises)))]
+    smallest = [np.full_like(rises[0], _NO_FIT) for _ in range(min(count, len(rises)))]
     for row in rises:
         larger = row
         for at, kept in enumerate(smallest):
@@ -61,8 +71,8 @@ def _least(rises: Numbers, count: int) -> Numbers:
     return np.sum(smallest, axis=0)
 
 
-def _unfed(cycle: Cycle, gpus: Numbers, cpu: Numbers, memory: Numbers) -> Numbers:
+def _stranded(context: CycleContext, gpus: Numbers, cpu: Numbers, memory: Numbers) -> Numbers:
     fed = gpus
-    for free, each in ((cpu, cycle.mix.cpu_per_gpu), (memory, cycle.mix.memory_per_gpu)):
+    for free, each in ((cpu, context.histogram.cpu_per_gpu), (memory, context.histogram.memory_per_gpu)):
         fed = np.minimum(fed, free.clip(0) / each) if each else fed
     return gpus - fed

@@ -8,30 +8,32 @@ from nearfit.model.allocation import Allocation
 from nearfit.model.errors import quote
 from nearfit.model.request import ContainerRequest
 from nearfit.placement.links import best_set, pair_score, set_score
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import Cycle, Filter, Scorer
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Filter, Scorer
 from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unschedulable
-from nearfit.scheduler.framework.table import Mask, Numbers
 
 _ONE_NVLINK = pair_score(None, 1)
 
 
-def _asks(cycle: Cycle) -> list[ContainerRequest]:
-    return [ask for ask in cycle.request.slices if ask.gpus > 1] if cycle.request else []
+def _multi_gpu_slices(context: CycleContext) -> list[ContainerRequest]:
+    return (
+        [gpu_slice for gpu_slice in context.request.slices if gpu_slice.gpus > 1] if context.request else []
+    )
 
 
 class LinkQuality(Filter, Scorer):
-    def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if _asks(cycle) else SKIP
+    def pre_filter(self, context: CycleContext) -> Status:
+        return SUCCESS if _multi_gpu_slices(context) else SKIP
 
-    def filter(self, cycle: Cycle) -> Mask:
-        return cycle.table.alive
+    def filter(self, context: CycleContext) -> Mask:
+        return context.table.alive
 
-    def is_exact(self, cycle: Cycle) -> bool:
+    def is_exact(self, context: CycleContext) -> bool:
         return False
 
-    def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
-        links = view.state.machine.links
+    def check(self, context: CycleContext, info: NodeInfo, allocation: Allocation | None) -> Status:
+        links = info.state.machine.links
         for held in allocation.devices if allocation else ():
             if any(links.get(a, {}).get(b, 0) < _ONE_NVLINK for a, b in combinations(held.gpus, 2)):
                 return unschedulable(
@@ -39,23 +41,23 @@ class LinkQuality(Filter, Scorer):
                 )
         return SUCCESS
 
-    def pre_score(self, cycle: Cycle, feasible: Mask) -> Status:
-        return self.pre_filter(cycle)
+    def pre_score(self, context: CycleContext, feasible: Mask) -> Status:
+        return self.pre_filter(context)
 
-    def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
+    def score(self, context: CycleContext, feasible: Mask) -> Numbers:
         """Nodes that are wired alike and have the same GPUs free are searched once."""
-        table, columns = cycle.table, np.flatnonzero(feasible)
+        table, columns = context.table, np.flatnonzero(feasible)
         scores = np.zeros(len(table))
-        for ask in _asks(cycle):
-            room = cycle.room[ask][:, columns]
-            kinds = table.wiring[columns].astype(np.int64)
-            for byte in np.packbits(room, axis=0):
+        for gpu_slice in _multi_gpu_slices(context):
+            fitting_gpus = context.fitting_gpus[gpu_slice][:, columns]
+            kinds = table.topology[columns].astype(np.int64)
+            for byte in np.packbits(fitting_gpus, axis=0):
                 kinds = np.unique(kinds * 256 + byte, return_inverse=True)[1]
             best = []
             for at in np.unique(kinds, return_index=True)[1]:
-                machine = table.view(columns[at]).state.machine
-                free = [machine.gpus[row].uuid for row in np.flatnonzero(room[:, at])]
-                best.append(set_score(machine.links, best_set(machine.links, free, ask.gpus)))
+                machine = table.info(columns[at]).state.machine
+                free = [machine.gpus[row].uuid for row in np.flatnonzero(fitting_gpus[:, at])]
+                best.append(set_score(machine.links, best_set(machine.links, free, gpu_slice.gpus)))
             scores[columns] += np.array(best)[kinds]
         return scores
 

@@ -1,16 +1,16 @@
 """Taints, cordons and node affinity. kube-scheduler checks these, except when we ask what would happen."""
 
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import Cycle, Filter
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask
+from nearfit.scheduler.framework.plugin import CycleContext, Filter
 from nearfit.scheduler.framework.status import Status, unresolvable
-from nearfit.scheduler.framework.table import Mask
 
 
 class NodeAffinity(Filter):
-    def filter(self, cycle: Cycle) -> Mask:
-        return cycle.table.admitting(cycle.pod.affinity)
+    def filter(self, context: CycleContext) -> Mask:
+        return context.table.admitting(context.pod.affinity)
 
     if_empty = filter
 
-    def explain(self, cycle: Cycle, view: View) -> Status:
-        return unresolvable(cycle.pod.affinity.objection(view.node.labels, view.node.taints))
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        return unresolvable(context.pod.affinity.objection(info.node.labels, info.node.taints))

@@ -4,49 +4,49 @@ import numpy as np
 
 from nearfit.model.request import NumaPolicy
 from nearfit.model.units import GIB
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import Cycle, Filter
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Filter
 from nearfit.scheduler.framework.plugins.gpu_fit import why_not
 from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status
-from nearfit.scheduler.framework.table import Mask, Numbers
 
 
 class NumaFit(Filter):
     is_cheap_to_explain = False
 
-    def pre_filter(self, cycle: Cycle) -> Status:
-        return SUCCESS if cycle.request and cycle.request.host_memory else SKIP
+    def pre_filter(self, context: CycleContext) -> Status:
+        return SUCCESS if context.request and context.request.host_memory else SKIP
 
-    def is_exact(self, cycle: Cycle) -> bool:
+    def is_exact(self, context: CycleContext) -> bool:
         """Memory is divided over several GPUs' nodes by a rule that only `place` has."""
-        return cycle.request is not None and cycle.request.most_gpus <= 1 and not cycle.pod.whole_gpus
+        return context.request is not None and context.request.most_gpus <= 1 and not context.pod.whole_gpus
 
-    def filter(self, cycle: Cycle) -> Mask:
-        request, table = cycle.request, cycle.table
+    def filter(self, context: CycleContext) -> Mask:
+        request, table = context.request, context.table
         assert request
         need = request.host_memory // GIB
-        if not self.is_exact(cycle):
+        if not self.is_exact(context):
             return table.host_all >= need
         if not request.slices:
             return (
                 table.host_best if request.options.numa_policy is NumaPolicy.REQUIRED else table.host_total
             ) >= need
-        [ask] = request.slices
-        cycle.state[self.name] = room = cycle.room[ask]
-        local = room & (table.near >= need)
+        [gpu_slice] = request.slices
+        context.state[self.name] = fitting_gpus = context.fitting_gpus[gpu_slice]
+        local = fitting_gpus & (table.near >= need)
         has_local: Mask = local.any(axis=0)  # type: ignore[assignment]
         # A node takes remote memory only if no GPU has it near.
-        cycle.room[ask] = local | (room & ~has_local)
+        context.fitting_gpus[gpu_slice] = local | (fitting_gpus & ~has_local)
         return has_local if request.options.numa_policy is NumaPolicy.REQUIRED else table.host_total >= need
 
-    def holds(self, cycle: Cycle, *, empty: bool) -> Numbers | None:
-        assert cycle.request
-        return None if empty else cycle.table.host_all // (cycle.request.host_memory // GIB)
+    def capacity(self, context: CycleContext, *, empty: bool) -> Numbers | None:
+        assert context.request
+        return None if empty else context.table.host_all // (context.request.host_memory // GIB)
 
-    def explain(self, cycle: Cycle, view: View) -> Status:
-        return why_not(cycle, view)
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        return why_not(context, info)
 
-    def closeness(self, cycle: Cycle) -> Numbers:
-        if (room := cycle.state.get(self.name)) is None:
-            return cycle.table.host_best
-        return np.where(room, cycle.table.near, 0).max(axis=0)
+    def closeness(self, context: CycleContext) -> Numbers:
+        if (fitting_gpus := context.state.get(self.name)) is None:
+            return context.table.host_best
+        return np.where(fitting_gpus, context.table.near, 0).max(axis=0)

@@ -3,28 +3,28 @@
 import numpy as np
 
 from nearfit.model.request import ContainerRequest
-from nearfit.scheduler.framework.plugin import Cycle, Scorer
-from nearfit.scheduler.framework.table import Mask, Numbers
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Scorer
 
 
-def _booked(cycle: Cycle) -> Numbers:
-    table = cycle.table
-    if cycle.request and cycle.request.slices:
+def _allocated_ratio(context: CycleContext) -> Numbers:
+    table = context.table
+    if context.request and context.request.slices:
         return 1 - table.gpus_free / np.maximum(table.gpus, 1)
     return 1 - table.cpu / np.maximum(table.cpu_total, 1)
 
 
 class Pack(Scorer):
-    def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
-        return _booked(cycle)
+    def score(self, context: CycleContext, feasible: Mask) -> Numbers:
+        return _allocated_ratio(context)
 
-    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
-        return cycle.table.free[:, column]
+    def gpu_costs(self, context: CycleContext, gpu_slice: ContainerRequest, column: int) -> Numbers:
+        return context.table.free[:, column]
 
 
 class Spread(Scorer):
-    def score(self, cycle: Cycle, feasible: Mask) -> Numbers:
-        return -_booked(cycle)
+    def score(self, context: CycleContext, feasible: Mask) -> Numbers:
+        return -_allocated_ratio(context)
 
-    def gpu_costs(self, cycle: Cycle, ask: ContainerRequest, column: int) -> Numbers:
-        return -cycle.table.usable[:, column]
+    def gpu_costs(self, context: CycleContext, gpu_slice: ContainerRequest, column: int) -> Numbers:
+        return -context.table.usable[:, column]

@@ -5,54 +5,58 @@ import numpy as np
 from nearfit.model import names
 from nearfit.model.allocation import Allocation
 from nearfit.model.units import in_gib
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import Cycle, Filter
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Filter
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.status import SUCCESS, Status, unschedulable
-from nearfit.scheduler.framework.table import Mask, Numbers
 
 
 class Resources(Filter):
-    def filter(self, cycle: Cycle) -> Mask:
-        fits: Mask = cycle.table.pods > 0
-        for free, need in _needs(cycle):
+    def filter(self, context: CycleContext) -> Mask:
+        fits: Mask = context.table.pods > 0
+        for free, need in _needs(context):
             fits = fits & (free >= need)
         return fits
 
-    def holds(self, cycle: Cycle, *, empty: bool) -> Numbers | None:
-        table, pod = cycle.table, cycle.pod
+    def capacity(self, context: CycleContext, *, empty: bool) -> Numbers | None:
+        table, pod = context.table, context.pod
         pairs = (
             [(table.cpu_total, pod.cpu), (table.whole_total, pod.whole_gpus)]
             if empty
-            else [(table.pods, 1), *_needs(cycle)]
+            else [(table.pods, 1), *_needs(context)]
         )
         bounds = [free // need for free, need in pairs if need]
         return np.minimum.reduce(bounds) if bounds else None
 
-    def check(self, cycle: Cycle, view: View, allocation: Allocation | None) -> Status:
+    def check(self, context: CycleContext, info: NodeInfo, allocation: Allocation | None) -> Status:
         """Further resources, such as hugepages, are in no array."""
-        return unschedulable(why) if cycle.pod.others and (why := lack(cycle.pod, view)) else SUCCESS
+        return (
+            unschedulable(why)
+            if context.pod.other_resources and (why := lacking_resource(context.pod, info))
+            else SUCCESS
+        )
 
-    def explain(self, cycle: Cycle, view: View) -> Status:
-        return unschedulable(lack(cycle.pod, view))
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        return unschedulable(lacking_resource(context.pod, info))
 
 
-def _needs(cycle: Cycle) -> list[tuple[Numbers, int]]:
-    table, pod = cycle.table, cycle.pod
+def _needs(context: CycleContext) -> list[tuple[Numbers, int]]:
+    table, pod = context.table, context.pod
     each = (table.cpu, pod.cpu), (table.memory, pod.memory), (table.whole, pod.whole_gpus)
     return [(free, need) for free, need in each if need]
 
 
-def lack(pod: Pod, view: View) -> str:
-    cpu, memory, whole, pods = (max(0, amount) for amount in view.free)
+def lacking_resource(pod: Pod, info: NodeInfo) -> str:
+    cpu, memory, whole, pods = (max(0, amount) for amount in info.free)
     if cpu < pod.cpu:
         return f"needs {pod.cpu / 1000:g} CPUs; the node has {cpu / 1000:g}"
     if memory < pod.memory:
         return f"needs {in_gib(pod.memory)} GiB of memory; the node has {in_gib(memory)}"
     if whole < pod.whole_gpus:
         return f"needs {pod.whole_gpus} of {names.WHOLE_GPU}; the node has {whole}"
-    free = view.others_free if pod.others else {}
-    for name, size in pod.others:
+    free = info.other_resources_free if pod.other_resources else {}
+    for name, size in pod.other_resources:
         if free.get(name, size) < size:
             return f"needs {size} of {name}; the node has {max(0, free[name])}"
-    return "" if pods else f"the node has its {view.node.most_pods} pods"
+    return "" if pods else f"the node has its {info.node.most_pods} pods"

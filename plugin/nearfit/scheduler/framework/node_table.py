@@ -11,8 +11,8 @@ from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT
 from nearfit.placement.host_memory import usable_free_memory
 from nearfit.scheduler.framework.affinity import Affinity
-from nearfit.scheduler.framework.effort import Progress
-from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.search_budget import SearchProgress
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[Any]
@@ -27,18 +27,18 @@ _PER_GPU = {
     "near": np.int32,
 }
 _PER_NODE = {
-    **dict.fromkeys(("alive", "has_books"), np.bool_),
+    **dict.fromkeys(("alive", "has_state"), np.bool_),
     **dict.fromkeys(
         ("cpu", "memory", "whole", "pods", "cpu_total", "whole_total", "host_best", "host_total", "host_all"),
         np.int64,
     ),
-    **dict.fromkeys(("model", "wiring"), np.int32),
-    **dict.fromkeys(("unit", "gpus", "gpus_free"), np.float32),
-    **dict.fromkeys(("cheapest", "cheapest_of_all"), np.float64),
+    **dict.fromkeys(("model", "topology"), np.int32),
+    **dict.fromkeys(("largest_gpu", "gpus", "gpus_free"), np.float32),
+    **dict.fromkeys(("lowest_priority", "lowest_priority_of_all"), np.float64),
 }
 
 
-class Table:
+class NodeTable:
     # For each GPU that is on offer, in GiB. The others have zeros.
     size: Numbers
     free: Numbers
@@ -60,38 +60,38 @@ class Table:
     host_all: Numbers
     """In GiB: on one NUMA node, on all that have a GiB, and with every remainder."""
     alive: Mask
-    has_books: Mask
+    has_state: Mask
     model: Numbers
-    wiring: Numbers
+    topology: Numbers
     """Equal for nodes whose GPUs are linked alike."""
-    unit: Numbers
+    largest_gpu: Numbers
     """The GiB of its largest GPU, and at least 1."""
     gpus: Numbers
     gpus_free: Numbers
-    cheapest: Numbers
-    cheapest_of_all: Numbers
+    lowest_priority: Numbers
+    lowest_priority_of_all: Numbers
     """The lowest priority that preempting there could cost: among pods with our resources, and among all."""
 
-    def __init__(self, views: Iterable[View] = ()) -> None:
-        self.views: list[View | None] = []
+    def __init__(self, infos: Iterable[NodeInfo] = ()) -> None:
+        self.infos: list[NodeInfo | None] = []
         self.columns: dict[str, int] = {}
         self.renumbered = 0
         """How often a node has given up its column."""
         self.models: dict[str, int] = {}
-        self._wirings: dict[tuple[int, ...], int] = {}
+        self._topologies: dict[tuple[int, ...], int] = {}
         self._vacant: list[int] = []
         self._admitting: dict[Affinity, Mask] = {}
-        self._progress: dict[Hashable, Progress] = {}
-        self._undo: dict[int, View] | None = None
+        self._progress: dict[Hashable, SearchProgress] = {}
+        self._undo: dict[int, NodeInfo] | None = None
         self._resize(1, 1)
-        for view in views:
-            self.put(view)
+        for info in infos:
+            self.put(info)
 
     def __len__(self) -> int:
         return len(self.alive)
 
-    def view(self, column: int) -> View:
-        found = self.views[column]
+    def info(self, column: int) -> NodeInfo:
+        found = self.infos[column]
         assert found
         return found
 
@@ -105,15 +105,15 @@ class Table:
             if len(self._admitting) >= _MOST_AFFINITIES:
                 del self._admitting[next(iter(self._admitting))]
             self._admitting[affinity] = self.mask(
-                [column for column, view in enumerate(self.views) if view and _admits(view, affinity)]
+                [column for column, info in enumerate(self.infos) if info and _admits(info, affinity)]
             )
         return self._admitting[affinity]
 
-    def progress(self, shape: Hashable) -> Progress:
+    def progress(self, shape: Hashable) -> SearchProgress:
         """Those of the shapes that have needed it most recently."""
         for idle in [key for key, found in self._progress.items() if not (found.refusals or found.searched)]:
             del self._progress[idle]
-        found = self._progress[shape] = self._progress.pop(shape, Progress())
+        found = self._progress[shape] = self._progress.pop(shape, SearchProgress())
         if len(self._progress) > _MOST_SHAPES:
             del self._progress[next(iter(self._progress))]
         return found
@@ -126,25 +126,25 @@ class Table:
             yield
         finally:
             undo, self._undo = self._undo, None
-            for view in undo.values():
-                self.put(view)
+            for info in undo.values():
+                self.put(info)
             self._undo = outer
 
     def drop(self, name: str) -> None:
         if (column := self.columns.pop(name, None)) is not None:
-            self.views[column], self.alive[column] = None, False
+            self.infos[column], self.alive[column] = None, False
             self._vacant.append(column)
             self.renumbered += 1
 
-    def put(self, view: View) -> None:
-        node, state = view.node, view.state
+    def put(self, info: NodeInfo) -> None:
+        node, state = info.node, info.state
         column, machine = self._column(node.name, len(state.machine.gpus)), state.machine
-        before, self.views[column] = self.views[column], view
+        before, self.infos[column] = self.infos[column], info
         if before and self._undo is not None:
             self._undo.setdefault(column, before)
         if before is None or (before.node.labels, before.node.taints) != (node.labels, node.taints):
             for affinity, mask in self._admitting.items():
-                mask[column] = _admits(view, affinity)
+                mask[column] = _admits(info, affinity)
         host = usable_free_memory(state)
         host_total, rows = sum(host.values()) // GIB, [(0, 0, 0, 0, 0, 0)] * len(self.size)
         for row, gpu in enumerate(machine.gpus):
@@ -168,32 +168,38 @@ class Table:
         by_name = dict(zip(_PER_GPU, zip(*rows, strict=True), strict=True))
         for name, values in by_name.items():
             getattr(self, name)[:, column] = values
-        self.unit[column] = unit = max(1, *by_name["size"])
-        self.gpus[column], self.gpus_free[column] = sum(by_name["size"]) / unit, sum(by_name["free"]) / unit
-        self.alive[column], self.has_books[column] = True, node.state is not None and not state.unaccounted
-        self.cpu[column], self.memory[column], self.whole[column], self.pods[column] = view.free
+        self.largest_gpu[column] = largest_gpu = max(1, *by_name["size"])
+        self.gpus[column], self.gpus_free[column] = (
+            sum(by_name["size"]) / largest_gpu,
+            sum(by_name["free"]) / largest_gpu,
+        )
+        self.alive[column], self.has_state[column] = True, node.state is not None and not state.unaccounted
+        self.cpu[column], self.memory[column], self.whole[column], self.pods[column] = info.free
         self.cpu_total[column], self.whole_total[column] = node.cpu, node.whole_gpus
         self.host_best[column], self.host_total[column] = max(host.values(), default=0) // GIB, host_total
         self.host_all[column] = sum(state.numa_free.values()) // GIB
-        pods, most = [pod for pod in view.pods.values() if not pod.stays], -np.inf if view.leaving else np.inf
-        self.cheapest[column] = min([most, *(pod.priority for pod in pods if pod.limits)])
-        self.cheapest_of_all[column] = min([most, *(pod.priority for pod in pods)])
+        pods, most = (
+            [pod for pod in info.pods.values() if not pod.is_unevictable],
+            -np.inf if info.terminating_pods else np.inf,
+        )
+        self.lowest_priority[column] = min([most, *(pod.priority for pod in pods if pod.limits)])
+        self.lowest_priority_of_all[column] = min([most, *(pod.priority for pod in pods)])
         if before is None or before.state.machine != machine:
-            self.model[column] = self.models.setdefault(view.model, len(self.models))
+            self.model[column] = self.models.setdefault(info.model, len(self.models))
             links = tuple(machine.links.get(a, {}).get(b, 0) for a in machine.gpu for b in machine.gpu)
-            self.wiring[column] = self._wirings.setdefault(links, len(self._wirings))
+            self.topology[column] = self._topologies.setdefault(links, len(self._topologies))
 
     def _column(self, name: str, gpus: int) -> int:
         if name not in self.columns:
             if not self._vacant:
-                self._vacant.append(len(self.views))
-                self.views.append(None)
+                self._vacant.append(len(self.infos))
+                self.infos.append(None)
             self.columns[name] = self._vacant.pop()
         rows, columns = self.size.shape
-        if gpus > rows or len(self.views) > columns:
+        if gpus > rows or len(self.infos) > columns:
             # Every plugin pays for each spare column, so there are few.
             self._resize(
-                max(rows, gpus), columns if len(self.views) <= columns else columns + columns // 16 + 1
+                max(rows, gpus), columns if len(self.infos) <= columns else columns + columns // 16 + 1
             )
         return self.columns[name]
 
@@ -201,11 +207,11 @@ class Table:
         self._admitting.clear()
         for kinds, shape in ((_PER_GPU, (rows, columns)), (_PER_NODE, (columns,))):
             for name, kind in kinds.items():
-                grown: Numbers = np.full(shape, name == "unit", kind)
+                grown: Numbers = np.full(shape, name == "largest_gpu", kind)
                 if (old := getattr(self, name, None)) is not None:
                     grown[tuple(map(slice, old.shape))] = old
                 setattr(self, name, grown)
 
 
-def _admits(view: View, affinity: Affinity) -> bool:
-    return not affinity.objection(view.node.labels, view.node.taints)
+def _admits(info: NodeInfo, affinity: Affinity) -> bool:
+    return not affinity.objection(info.node.labels, info.node.taints)

@@ -12,16 +12,16 @@ from nearfit.kube.client import ApiServer, Rejected
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
+from nearfit.scheduler.cache.cluster import BOUND_SECONDS, RESERVED_SECONDS
 from nearfit.scheduler.extender.preemptor import Preemptor
-from nearfit.scheduler.framework.cluster import BOUND_SECONDS, RESERVED_SECONDS
-from nearfit.scheduler.framework.effort import OutOfTime
-from nearfit.scheduler.framework.framework import Attempt, Choice, Profile
+from nearfit.scheduler.framework.cycle import Choice, Profile, SchedulingCycle
+from nearfit.scheduler.framework.node_table import Mask, NodeTable, Numbers
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.preemption import Candidate
 from nearfit.scheduler.framework.reasons import reasons
-from nearfit.scheduler.framework.table import Mask, Numbers, Table
-from nearfit.scheduler.informers import Mirror
-from nearfit.scheduler.queue.barrier import Verdict
+from nearfit.scheduler.framework.search_budget import OutOfTime
+from nearfit.scheduler.informers import Informers
+from nearfit.scheduler.queue.permit import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Dispatch(Protocol):
 
     def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None: ...
 
-    def holds_back(self, pod: Pod) -> bool: ...
+    def waits_for_gang(self, pod: Pod) -> bool: ...
 
     async def bind(self, pod: Pod, node: str) -> None: ...
 
@@ -47,29 +47,29 @@ class Extender:
     def __init__(
         self,
         profile: Profile,
-        mirror: Mirror,
+        informers: Informers,
         preemptor: Preemptor,
         dispatch: Dispatch,
         server: ApiServer,
         clock: Callable[[], float],
     ) -> None:
-        self.turned_away: set[str] = set()
+        self.served_schedulers: set[str] = set()
         """The names of the schedulers whose pods we have kept waiting."""
-        self._profile, self._mirror, self._preemptor, self._server, self._clock = (
+        self._profile, self._informers, self._preemptor, self._server, self._clock = (
             profile,
-            mirror,
+            informers,
             preemptor,
             server,
             clock,
         )
-        self._cluster, self._dispatch = mirror.cluster, dispatch
+        self._cache, self._dispatch = informers.cache, dispatch
         self._passed: tuple[int, Sequence[str], Numbers] = -1, (), np.zeros(0)
         """The last open answer, with its columns. The next call brings the same nodes back."""
 
     def filter(self, pod: Pod, nodes: Sequence[str]) -> Filtered:
         """One node, which is then reserved. If kube-scheduler has its own reasons to choose, all that fit."""
-        self._require_books()
-        if bound := self._cluster.pods.get(pod.uid, pod).node:
+        self._require_ready()
+        if bound := self._cache.pods.get(pod.uid, pod).node:
             raise NearfitError(f"the pod is already on node {quote(bound)}")
         if verdict := self._dispatch.filter(pod, nodes):
             return (
@@ -77,127 +77,127 @@ class Extender:
                 if verdict.node
                 else Filtered([], dict.fromkeys(nodes, verdict.refusal))
             )
-        self._cluster.release(pod.uid)
+        self._cache.release(pod.uid)
         awaited, candidate = self._preemptor.awaited(pod), None
-        with self._cluster.seen_by(pod) as table:
-            attempt, offered = self._attempt(pod, table), _columns(table, nodes)
-            feasible = attempt.filter(table.mask(offered))
+        with self._cache.snapshot_for(pod) as table:
+            cycle, offered = self._cycle(pod, table), _columns(table, nodes)
+            feasible = cycle.filter(table.mask(offered))
             is_open = pod.has_preferences or not pod.limits
-            if is_open and attempt.is_exact and feasible.any():
+            if is_open and cycle.is_exact and feasible.any():
                 fits = feasible[offered]
                 passed = nodes if fits.all() else list(compress(nodes, fits.tobytes()))
                 self._passed = table.renumbered, passed, offered[fits]
                 return Filtered(passed, {})
-            choices = _first_choices(attempt, feasible, _MOST_CHECKED if is_open else 1)
-            passed = [table.view(choice.column).node.name for choice in choices]
-            failed = {} if passed else reasons(attempt)
+            choices = _first_choices(cycle, feasible, _MOST_CHECKED if is_open else 1)
+            passed = [table.info(choice.column).node.name for choice in choices]
+            failed = {} if passed else reasons(cycle)
             if not passed and not awaited:
                 # Nodes that kube-scheduler turned down for their totals may have the better victims.
-                among = table.alive if pod.is_plain else table.mask(offered)
-                candidate = self._preemptor.search(self._attempt(pod, table, everything=True), among)
+                among = table.alive if pod.is_fully_modelled else table.mask(offered)
+                candidate = self._preemptor.search(self._cycle(pod, table, everything=True), among)
         if len(passed) == 1:
-            self._cluster.reserve(pod, passed[0], choices[0].allocation, self._clock() + RESERVED_SECONDS)
+            self._cache.reserve(pod, passed[0], choices[0].allocation, self._clock() + RESERVED_SECONDS)
         if not passed:
-            self.turned_away.add(pod.scheduler)
+            self.served_schedulers.add(pod.scheduler)
             if not awaited:
                 self._preemptor.follow(pod, candidate, evict=True)
             if (node := candidate.node if candidate else awaited) and failed:
-                told = node if node in failed else next(iter(failed))
-                failed[told] += f"; pods on {node} are ending, and their room is kept for this one"
+                shown = node if node in failed else next(iter(failed))
+                failed[shown] += f"; pods on {node} are ending, and their room is kept for this one"
         return Filtered(passed, failed)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> Numbers:
         """From 0 to 100, in their order."""
-        self._require_books()
-        with self._cluster.seen_by(pod) as table:
+        self._require_ready()
+        with self._cache.snapshot_for(pod) as table:
             is_known = self._passed[:2] == (table.renumbered, nodes)
             offered = self._passed[2] if is_known else _columns(table, nodes)
-            attempt, every = self._attempt(pod, table), np.zeros(len(table))
-            columns, scores = attempt.score(attempt.filter(table.mask(offered)))
+            cycle, every = self._cycle(pod, table), np.zeros(len(table))
+            columns, scores = cycle.score(cycle.filter(table.mask(offered)))
             every[columns] = scores
             return every.take(offered)
 
     def preempt(self, pod: Pod, proposed: Mapping[str, Collection[PodUid]]) -> Candidate | None:
         """kube-scheduler's victims free totals. Ours free a real fit."""
-        self._require_books()
-        if self._dispatch.holds_back(pod) or self._preemptor.awaited(pod):
+        self._require_ready()
+        if self._dispatch.waits_for_gang(pod) or self._preemptor.awaited(pod):
             return None
-        with self._cluster.seen_by(pod) as table:
+        with self._cache.snapshot_for(pod) as table:
             by_column = dict(zip(_columns(table, proposed).tolist(), proposed.values(), strict=True))
-            found = self._preemptor.amend(self._attempt(pod, table, everything=True), by_column)
+            found = self._preemptor.amend(self._cycle(pod, table, everything=True), by_column)
         # It would delete only those on one node, and leave a gang half alive if it were cut short.
         is_ours_to_end = found is not None and any(victim.gang for victim in found.victims)
         self._preemptor.follow(pod, found, evict=is_ours_to_end)
         return found if found and found.victims and not is_ours_to_end else None
 
     async def bind(self, uid: PodUid, node: str) -> None:
-        self._require_books()
-        cluster = self._cluster
-        pod = promise.pod if (promise := cluster.reservations.get(uid)) else await self._seen(uid)
-        if pod.node and not promise:
+        self._require_ready()
+        cache = self._cache
+        pod = reservation.pod if (reservation := cache.reservations.get(uid)) else await self._seen(uid)
+        if pod.node and not reservation:
             raise NearfitError(f"the pod is already on node {quote(pod.node)}")
-        if self._dispatch.holds_back(pod):
+        if self._dispatch.waits_for_gang(pod):
             await self._dispatch.bind(pod, node)
             return
         # It holds until the watch shows the pod bound. So it does if the write gets no answer.
         expires = self._clock() + BOUND_SECONDS
-        if pod.node != node or not (planned := cluster.confirm(uid, expires)):
-            cluster.release(uid)
-            cluster.reserve(pod, node, self._choice_on(pod, node).allocation, expires)
-            planned = cluster.reservations[uid].pod
+        if pod.node != node or not (planned := cache.confirm(uid, expires)):
+            cache.release(uid)
+            cache.reserve(pod, node, self._choice_on(pod, node).allocation, expires)
+            planned = cache.reservations[uid].pod
         try:
             await asyncio.to_thread(writes.bind, self._server, planned)
         except Rejected:
-            cluster.release(uid)
+            cache.release(uid)
             raise
         log.debug("bound %s to %s", pod.key, node, extra={"event": "Bound", "pod_uid": uid})
 
     async def _seen(self, uid: PodUid) -> Pod:
         """kube-scheduler's watch may be a moment ahead of ours."""
         for pause in (0.01, 0.05, 0.2, 1):
-            if uid not in self._cluster.pods:
+            if uid not in self._cache.pods:
                 await asyncio.sleep(pause)
-        if uid not in self._cluster.pods:
+        if uid not in self._cache.pods:
             raise NearfitError(f"the API server has no pod with the UID {quote(uid)}")
-        return self._cluster.pods[uid]
+        return self._cache.pods[uid]
 
     def _choice_on(self, pod: Pod, node: str) -> Choice:
-        with self._cluster.seen_by(pod) as table:
-            attempt = self._attempt(pod, table)
-            if choice := next(attempt.choices(attempt.filter(table.mask(_columns(table, [node])))), None):
+        with self._cache.snapshot_for(pod) as table:
+            cycle = self._cycle(pod, table)
+            if choice := next(cycle.choices(cycle.filter(table.mask(_columns(table, [node])))), None):
                 return choice
-            raise NearfitError(f"the pod no longer fits {node}: {attempt.why(table.columns[node]).message}")
+            raise NearfitError(f"the pod no longer fits {node}: {cycle.why(table.columns[node]).message}")
 
-    def _attempt(self, pod: Pod, table: Table, *, everything: bool = False) -> Attempt:
+    def _cycle(self, pod: Pod, table: NodeTable, *, everything: bool = False) -> SchedulingCycle:
         """Unless asked, it leaves out what kube-scheduler has checked already."""
         skip = (
             ()
             if everything
             else ("NodeAffinity",)
-            if self._cluster.keeps_room
+            if self._cache.has_uncounted_reservations
             else ("NodeAffinity", "Resources")
         )
-        attempt = Attempt(self._profile, pod, table, self._cluster.mix, skip)
-        if attempt.status.failed:
-            raise NearfitError(attempt.status.message)
-        return attempt
+        cycle = SchedulingCycle(self._profile, pod, table, self._cache.histogram, skip)
+        if cycle.status.failed:
+            raise NearfitError(cycle.status.message)
+        return cycle
 
-    def _require_books(self) -> None:
-        if trouble := self._mirror.trouble:
-            raise NearfitError(f"nearfit {trouble}")
+    def _require_ready(self) -> None:
+        if not_ready_reason := self._informers.not_ready_reason:
+            raise NearfitError(f"nearfit {not_ready_reason}")
 
 
-def _first_choices(attempt: Attempt, feasible: Mask, most: int) -> list[Choice]:
+def _first_choices(cycle: SchedulingCycle, feasible: Mask, most: int) -> list[Choice]:
     found: list[Choice] = []
     try:
-        found.extend(islice(attempt.choices(feasible), most))
+        found.extend(islice(cycle.choices(feasible), most))
     except OutOfTime:
         if not found:
             raise
     return found
 
 
-def _columns(table: Table, nodes: Collection[str]) -> Numbers:
+def _columns(table: NodeTable, nodes: Collection[str]) -> Numbers:
     try:
         return np.fromiter(map(table.columns.__getitem__, nodes), np.intp, len(nodes))
     except KeyError as error:

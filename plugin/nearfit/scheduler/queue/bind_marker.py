@@ -18,14 +18,14 @@ def _short(pod: Pod) -> str:
     return pod.uid[-12:]
 
 
-def binding(gang: GangName, planned: Sequence[Pod]) -> Bind:
+def bind_effect(gang: GangName, planned: Sequence[Pod]) -> Bind:
     note = {names.BOUND_WITH: ",".join(f"{_short(pod)}={pod.node}" for pod in planned[-_MOST:])}
     noted = [replace(pod, annotations={**pod.annotations, **note}) for pod in planned]
     return Bind(gang, noted[:-_MOST], noted[-_MOST:])
 
 
-def left_behind(members: Iterable[Pod], unbound: Iterable[Pod]) -> dict[PodUid, str]:
+def unbound_marked(members: Iterable[Pod], unbound: Iterable[Pod]) -> dict[PodUid, str]:
     """With the node that each was meant for."""
     notes = dict.fromkeys(pod.annotations.get(names.BOUND_WITH, "") for pod in members if pod.node)
-    meant = dict(item.partition("=")[::2] for note in notes for item in note.split(","))
-    return {pod.uid: meant[_short(pod)] for pod in unbound if _short(pod) in meant}
+    intended = dict(item.partition("=")[::2] for note in notes for item in note.split(","))
+    return {pod.uid: intended[_short(pod)] for pod in unbound if _short(pod) in intended}

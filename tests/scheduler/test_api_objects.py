@@ -8,7 +8,7 @@ from nearfit.scheduler.api_objects import read_budget, read_node, read_pod
 from tests.support.cluster import container
 from tests.support.node import GIB, MEMORY, WHOLE
 from tests.support.scheduler import node_object, stored_pod
-from tests.support.scheduling import cluster_of, ranking
+from tests.support.scheduling import cache_of, ranking
 
 
 def requiring(*terms):
@@ -44,11 +44,11 @@ def test_taints_cordons_selectors_and_affinity(spec, nodes):
         "c": ({}, {"unschedulable": True}),
     }
     new = read_pod(json.dumps(stored_pod("p", {}, **spec)))
-    cluster = cluster_of(*(read_node(json.dumps(node_object(name, None))) for name in specs))
-    ranking(cluster, new)
+    cache = cache_of(*(read_node(json.dumps(node_object(name, None))) for name in specs))
+    ranking(cache, new)
     for name, (labels, own) in specs.items():
-        cluster.set_node(read_node(json.dumps(node_object(name, None, labels=labels) | {"spec": own})))
-    assert sorted(ranking(cluster, new)) == nodes.split()
+        cache.set_node(read_node(json.dumps(node_object(name, None, labels=labels) | {"spec": own})))
+    assert sorted(ranking(cache, new)) == nodes.split()
 
 
 def test_init_containers_count_as_their_maximum_and_sidecars_add():

@@ -9,7 +9,7 @@ from nearfit.model.allocation import Allocation
 from nearfit.model.policies import POLICIES
 from nearfit.placement.fit import place
 from tests.support.node import HOST, MEMORY
-from tests.support.scheduling import attempt, cluster_of, node, pod
+from tests.support.scheduling import cache_of, cycle_for, node, pod
 
 gpus = st.lists(st.tuples(st.sampled_from([4, 6, 8]), st.sampled_from([0, 1, None])), max_size=4)
 machines = st.tuples(gpus, st.fixed_dictionaries({0: st.integers(0, 8), 1: st.integers(1, 8)}))
@@ -46,11 +46,11 @@ def pods(draw):
 def test_a_node_is_offered_exactly_when_it_would_place_the_pod_and_it_follows_the_plan(
     shapes, arrivals, policy
 ):
-    cluster = cluster_of(*(node(str(n), some, numa=numa) for n, (some, numa) in enumerate(shapes)))
+    cache = cache_of(*(node(str(n), some, numa=numa) for n, (some, numa) in enumerate(shapes)))
     for number, unnamed in enumerate(arrivals):
-        cluster.set_pod(new := replace(unnamed, uid=str(number)))
-        table, tried = cluster.table, attempt(cluster, new, policy)
-        state = [table.view(column).state for column in range(len(shapes))]
+        cache.set_pod(new := replace(unnamed, uid=str(number)))
+        table, tried = cache.table, cycle_for(cache, new, policy)
+        state = [table.info(column).state for column in range(len(shapes))]
         fitting = {n for n, each in enumerate(state) if isinstance(place(each, new.request()), Allocation)}
 
         feasible = tried.filter(table.alive)
@@ -62,4 +62,4 @@ def test_a_node_is_offered_exactly_when_it_would_place_the_pod_and_it_follows_th
         for column, allocation in choices:
             assert place(state[column], new.planned("", allocation).request()) == allocation
         if choices:
-            cluster.reserve(new, str(choices[0].column), choices[0].allocation, 1)
+            cache.reserve(new, str(choices[0].column), choices[0].allocation, 1)

@@ -5,39 +5,39 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from nearfit.model.allocation import SLICES, Allocation
 from nearfit.model.units import WHOLE_PERCENT
-from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.framework.victims import harm
+from nearfit.scheduler.framework.victims import victim_cost
 
 Amounts = Mapping[Hashable, int]
 
 _MOST_STEPS = 2000
 
 
-def container_gpus(view: View, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
+def resources_held(info: NodeInfo, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
     """What it has on the node, or would have with this grant."""
     held: Counter[Hashable] = Counter(
         {"cpu": pod.cpu, "memory": pod.memory, "pods": 1, "whole": pod.whole_gpus}
     )
-    held.update({("other", name): size for name, size in pod.others})
-    pin = allocation.numa if allocation else view.state.numa_pins.get(pod.uid, {})
+    held.update({("other", name): size for name, size in pod.other_resources})
+    pin = allocation.numa if allocation else info.state.numa_pins.get(pod.uid, {})
     for node, size in pin.items():
         held["numa", node] = size
-    allocation = allocation or view.state.of(SLICES).get(pod.uid)
+    allocation = allocation or info.state.of(SLICES).get(pod.uid)
     for uuid, load in allocation.loads.items() if allocation else ():
         held["gib", uuid], held["percent", uuid] = load.memory, load.percent
         held["tenant", uuid], held["exclusive", uuid] = 1, load.exclusive
     return held
 
 
-def lacking(view: View, pod: Pod, allocation: Allocation | None) -> Amounts:
-    state, need = view.state, container_gpus(view, pod, allocation)
-    free = dict[Hashable, int](view.free._asdict().items())
+def shortfall(info: NodeInfo, pod: Pod, allocation: Allocation | None) -> Amounts:
+    state, need = info.state, resources_held(info, pod, allocation)
+    free = dict[Hashable, int](info.free._asdict().items())
     free |= {
         ("numa", id_): state.machine.node[id_].allocatable - state.numa_assigned[id_]
         for id_ in state.numa_free
     }
-    free |= {("other", name): size for name, size in view.others_free.items()}
+    free |= {("other", name): size for name, size in info.other_resources_free.items()}
     short = {key: need[key] - size for key, size in free.items() if need[key] > max(0, size)}
     for uuid, wanted in allocation.loads.items() if allocation else ():
         load = state.load(uuid)
@@ -51,14 +51,19 @@ def lacking(view: View, pod: Pod, allocation: Allocation | None) -> Amounts:
 
 
 def fewest(
-    short: Amounts, pods: Sequence[tuple[Pod, Amounts]], toll: Callable[[list[Pod]], list[Pod] | None]
+    short: Amounts,
+    pods: Sequence[tuple[Pod, Amounts]],
+    with_collateral: Callable[[list[Pod]], list[Pod] | None],
 ) -> list[Pod] | None:
     """With all that `toll` adds. Among equally few, the least harm. Out of steps, the best so far."""
     keys = list(short)
     rows = [(pod, tuple(min(held.get(key, 0), short[key]) for key in keys)) for pod, held in pods]
     rows = sorted(
         (row for row in rows if any(row[1])),
-        key=lambda row: (-sum(g / short[k] for g, k in zip(row[1], keys, strict=True)), harm([row[0]])),
+        key=lambda row: (
+            -sum(g / short[k] for g, k in zip(row[1], keys, strict=True)),
+            victim_cost([row[0]]),
+        ),
     )
     # From each place on: the most that one pod gives of each thing, and what they all give.
     most, rest = [(0,) * len(keys)], [(0,) * len(keys)]
@@ -70,7 +75,11 @@ def fewest(
     while stack and (steps := steps + 1) <= _MOST_STEPS:
         at, chosen, lost, left = stack.pop()
         if max(left, default=0) <= 0:
-            best = lost if best is None or (len(lost), harm(lost)) < (len(best), harm(best)) else best
+            best = (
+                lost
+                if best is None or (len(lost), victim_cost(lost)) < (len(best), victim_cost(best))
+                else best
+            )
         elif all(need <= there for need, there in zip(left, rest[at], strict=True)):
             least = len(chosen) + max(
                 -(-need // one) for need, one in zip(left, most[at], strict=True) if need > 0
@@ -79,7 +88,7 @@ def fewest(
                 pod, gives = rows[at]
                 stack.append((at + 1, chosen, lost, left))
                 if any(need > 0 and g for need, g in zip(left, gives, strict=True)) and (
-                    more := toll([*chosen, pod])
+                    more := with_collateral([*chosen, pod])
                 ):
                     stack.append((at + 1, [*chosen, pod], more, tuple(map(int.__sub__, left, gives))))
     return best

@@ -14,7 +14,7 @@ from sortedcontainers import SortedList
 _Item = TypeVar("_Item", bound=Hashable)
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     rank: int
     """The priority, negated."""
     created: float
@@ -24,10 +24,10 @@ class Place(NamedTuple):
 
 class Queue(Generic[_Item]):
     def __init__(self) -> None:
-        self._entries: dict[_Item, tuple[Place, tuple[str, Hashable]]] = {}
+        self._entries: dict[_Item, tuple[Position, tuple[str, Hashable]]] = {}
         self._items: dict[int, _Item] = {}
         self._lanes: dict[tuple[str, Hashable], SortedList] = {}
-        self._parked: set[tuple[str, Hashable]] = set()
+        self._inadmissible: set[tuple[str, Hashable]] = set()
         self._heads: dict[str, SortedList] = {}
         """By namespace, the first of each lane that is not parked."""
         self._shares: dict[str, int] = {}
@@ -37,8 +37,8 @@ class Queue(Generic[_Item]):
         return len(self._entries)
 
     @property
-    def parked_lanes(self) -> int:
-        return len(self._parked)
+    def inadmissible_lanes(self) -> int:
+        return len(self._inadmissible)
 
     def first(self) -> _Item | None:
         return self._items[self._top[0][-1]] if self._top else None
@@ -48,44 +48,44 @@ class Queue(Generic[_Item]):
 
     def in_order(self) -> list[_Item]:
         """Parked or not, by the shares as they are now."""
-        keys = (self._key(place, lane[0]) for place, lane in self._entries.values())
+        keys = (self._key(position, lane[0]) for position, lane in self._entries.values())
         return [self._items[key[-1]] for key in sorted(keys)]
 
-    def add(self, item: _Item, place: Place, namespace: str, shape: Hashable) -> None:
+    def add(self, item: _Item, position: Position, namespace: str, shape: Hashable) -> None:
         lane = namespace, shape
-        self._entries[item], self._items[place.number] = (place, lane), item
+        self._entries[item], self._items[position.number] = (position, lane), item
         with self._changing(lane):
-            self._lanes.setdefault(lane, SortedList()).add(place)
+            self._lanes.setdefault(lane, SortedList()).add(position)
 
     def remove(self, item: _Item) -> None:
-        place, lane = self._entries.pop(item)
-        del self._items[place.number]
+        position, lane = self._entries.pop(item)
+        del self._items[position.number]
         with self._changing(lane):
-            self._lanes[lane].remove(place)
+            self._lanes[lane].remove(position)
             if not self._lanes[lane]:
                 del self._lanes[lane]
-                self._parked.discard(lane)
+                self._inadmissible.discard(lane)
 
-    def park(self, item: _Item) -> None:
+    def mark_inadmissible(self, item: _Item) -> None:
         with self._changing(lane := self._entries[item][1]):
-            self._parked.add(lane)
+            self._inadmissible.add(lane)
 
-    def unpark(self, most: int | None = None) -> None:
+    def requeue_inadmissible(self, most: int | None = None) -> None:
         """All lanes, or so many of the first."""
         first = heapq.nsmallest(
-            most or 0, self._parked, key=lambda lane: self._key(self._lanes[lane][0], lane[0])
+            most or 0, self._inadmissible, key=lambda lane: self._key(self._lanes[lane][0], lane[0])
         )
-        for lane in list(self._parked) if most is None else first:
+        for lane in list(self._inadmissible) if most is None else first:
             with self._changing(lane):
-                self._parked.remove(lane)
+                self._inadmissible.remove(lane)
 
     def add_share(self, namespace: str, amount: int) -> None:
         with self._relisting(namespace):
             if share := self._shares.pop(namespace, 0) + amount:
                 self._shares[namespace] = share
 
-    def _key(self, place: Place, namespace: str) -> tuple[int, int, float, int]:
-        return place.rank, self._shares.get(namespace, 0), place.created, place.number
+    def _key(self, position: Position, namespace: str) -> tuple[int, int, float, int]:
+        return position.rank, self._shares.get(namespace, 0), position.created, position.number
 
     @contextlib.contextmanager
     def _relisting(self, namespace: str) -> Iterator[SortedList]:
@@ -99,8 +99,8 @@ class Queue(Generic[_Item]):
     @contextlib.contextmanager
     def _changing(self, lane: tuple[str, Hashable]) -> Iterator[None]:
         with self._relisting(lane[0]) as heads:
-            if lane in self._lanes and lane not in self._parked:
+            if lane in self._lanes and lane not in self._inadmissible:
                 heads.remove(self._lanes[lane][0])
             yield
-            if lane in self._lanes and lane not in self._parked:
+            if lane in self._lanes and lane not in self._inadmissible:
                 heads.add(self._lanes[lane][0])

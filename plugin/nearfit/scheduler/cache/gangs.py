@@ -9,14 +9,14 @@ from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.pods import GangName, Pod
 
 
-class Group(NamedTuple):
+class PodGroup(NamedTuple):
     uid: str
-    least: int
+    min_member: int
     """Its minMember."""
     timeout: float | None = None
-    trouble: str = ""
+    error: str = ""
     """Why it cannot be used."""
-    said: str = ""
+    status_message: str = ""
     """The message in its status."""
 
 
@@ -41,7 +41,7 @@ _NOBODY = Members()
 
 class Gangs:
     def __init__(self) -> None:
-        self.groups: dict[GangName, Group] = {}
+        self.groups: dict[GangName, PodGroup] = {}
         self.members: dict[GangName, Members] = {}
 
     def __getitem__(self, gang: GangName) -> Members:
@@ -75,27 +75,27 @@ class Gangs:
         if not (self.members[gang].pods or self.members[gang].succeeded):
             del self.members[gang]
 
-    def lacking(self, gang: GangName, also: Iterable[PodUid] = ()) -> int | None:
+    def missing_members(self, gang: GangName, also: Iterable[PodUid] = ()) -> int | None:
         """How many more must be bound for it to be whole. None without a usable PodGroup."""
-        if (group := self.groups.get(gang)) is None or group.trouble:
+        if (group := self.groups.get(gang)) is None or group.error:
             return None
         members = self[gang]
         unseen = sum(uid in members.pods and not members.pods[uid].node for uid in also)
-        return max(0, group.least - members.done - members.bound - unseen)
+        return max(0, group.min_member - members.done - members.bound - unseen)
 
-    def holds_back(self, pod: Pod) -> bool:
-        return pod.gang is not None and self.lacking(pod.gang) != 0
+    def waits_for_gang(self, pod: Pod) -> bool:
+        return pod.gang is not None and self.missing_members(pod.gang) != 0
 
-    def is_half_alive(self, pod: Pod) -> bool:
-        return pod.gang is not None and self[pod.gang].bound > 0 and self.holds_back(pod)
+    def is_partially_running(self, pod: Pod) -> bool:
+        return pod.gang is not None and self[pod.gang].bound > 0 and self.waits_for_gang(pod)
 
-    def falling_with(self, victims: Iterable[Pod], reserved: Container[PodUid] = ()) -> list[Pod]:
+    def collateral_victims(self, victims: Iterable[Pod], reserved: Container[PodUid] = ()) -> list[Pod]:
         """The other members of each gang that their going would leave below its minimum."""
         gone, found = {pod.uid: pod.gang for pod in victims}, []
         for gang in filter(None, dict.fromkeys(gone.values())):
             left = [pod for pod in self.of(gang) if (pod.node or pod.uid in reserved) and pod.uid not in gone]
             standing = sum(bool(pod.node) for pod in left) + self[gang].done
-            if gang not in self.groups or standing < self.groups[gang].least:
+            if gang not in self.groups or standing < self.groups[gang].min_member:
                 found += left
         return found
 

@@ -16,7 +16,7 @@ from nearfit.model.errors import quote
 from nearfit.model.units import PodUid
 from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.api_objects import PODS
-from nearfit.scheduler.framework.gangs import Gangs, Group
+from nearfit.scheduler.cache.gangs import Gangs, PodGroup
 from nearfit.scheduler.framework.pods import GangName
 from nearfit.scheduler.queue.effects import SetStatus
 
@@ -63,17 +63,17 @@ class _Done(NamedTuple):
     owner: str
 
 
-def _read_group(raw: msgspec.Raw) -> tuple[GangName, Group]:
+def _read_group(raw: msgspec.Raw) -> tuple[GangName, PodGroup]:
     found = msgspec.json.decode(raw, type=_Object)
-    metadata, least, timeout = found.metadata, found.spec.min_member, found.spec.schedule_timeout_seconds
-    trouble = f"the PodGroup {quote(metadata.name)} is being deleted" if metadata.deletion_timestamp else ""
-    if type(least) is not int or not 0 <= least <= LARGEST_GANG:
-        least, trouble = (
+    metadata, min_member, timeout = found.metadata, found.spec.min_member, found.spec.schedule_timeout_seconds
+    error = f"the PodGroup {quote(metadata.name)} is being deleted" if metadata.deletion_timestamp else ""
+    if type(min_member) is not int or not 0 <= min_member <= LARGEST_GANG:
+        min_member, error = (
             LARGEST_GANG,
-            f"minMember is {quote(str(least))}. Write a number from 1 to {LARGEST_GANG:,}.",
+            f"minMember is {quote(str(min_member))}. Write a number from 1 to {LARGEST_GANG:,}.",
         )
     seconds = timeout if type(timeout) is int and timeout > 0 else None
-    group = Group(metadata.uid, max(1, least), seconds, trouble, str(found.status.message))
+    group = PodGroup(metadata.uid, max(1, min_member), seconds, error, str(found.status.message))
     return GangName(metadata.namespace, metadata.name), group
 
 
@@ -83,12 +83,12 @@ def _read_done(raw: msgspec.Raw) -> _Done:
     return _Done(GangName(found.namespace, found.labels.get(names.POD_GROUP, "")), PodUid(found.uid), owner)
 
 
-class Groups:
+class PodGroupInformers:
     def __init__(
         self,
         server: ApiServer,
         gangs: Gangs,
-        hand_over: Callable[..., object],
+        run_update: Callable[..., object],
         on_change: Callable[[GangName], object],
     ) -> None:
         self._server, self._gangs, self._on_change = server, gangs, on_change
@@ -100,7 +100,7 @@ class Groups:
                 itemgetter(0),
                 optional=True,
                 on_change=self._group,
-                run_update=hand_over,
+                run_update=run_update,
             ),
             Informer(
                 server,
@@ -110,7 +110,7 @@ class Groups:
                 field_selector=_SUCCEEDED,
                 label_selector=names.POD_GROUP,
                 on_change=self._done,
-                run_update=hand_over,
+                run_update=run_update,
             ),
         ]
 
@@ -118,10 +118,10 @@ class Groups:
         for informer in self._informers:
             informer.start(tasks)
         while True:
-            before = self.trouble
+            before = self.error
             await asyncio.sleep(1)
-            if self.trouble and self.trouble != before:
-                log.warning("nearfit %s", self.trouble)
+            if self.error and self.error != before:
+                log.warning("nearfit %s", self.error)
 
     def read_once(self) -> None:
         for informer in self._informers:
@@ -130,18 +130,18 @@ class Groups:
     @property
     def is_loading(self) -> bool:
         """If they cannot be read, only gangs wait."""
-        return not all(informer.has_synced for informer in self._informers) and not self.trouble
+        return not all(informer.has_synced for informer in self._informers) and not self.error
 
     @property
-    def trouble(self) -> str:
+    def error(self) -> str:
         return next((f"cannot follow PodGroups: {f.error}" for f in self._informers if f.error), "")
 
-    def _group(self, found: tuple[GangName, Group], deleted: bool) -> None:
+    def _group(self, found: tuple[GangName, PodGroup], deleted: bool) -> None:
         gang, group = found
         before = self._gangs.groups.pop(gang, None)
         if not deleted:
             self._gangs.groups[gang] = group
-        if deleted or before is None or before._replace(said=group.said) != group:
+        if deleted or before is None or before._replace(status_message=group.status_message) != group:
             self._on_change(gang)
 
     def _done(self, pod: _Done, deleted: bool) -> None:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from nearfit.scheduler.framework.gangs import Group
+from nearfit.scheduler.cache.gangs import PodGroup
 from tests.support.scheduling import node
 from tests.support.world import World, gated
 
@@ -21,7 +21,7 @@ def arrivals(chance, world, preempting):
             for n in range(sizes[name])
         ]
         steps += [lambda new=new: world.add(new) for new in members]
-        steps.append(lambda name=name: world.set_group(name, Group(name, sizes[name], 10)))
+        steps.append(lambda name=name: world.set_group(name, PodGroup(name, sizes[name], 10)))
         if chance.random() < 0.3:
             world.barred |= {(new.uid, "c") for new in members}
     singles = [
@@ -102,13 +102,13 @@ def test_no_pod_is_lost_no_gang_stays_partial_and_every_one_gets_its_turn(seed):
 def assert_nothing_is_left(world):
     world.delete(*world.pods)
     world.settle(1)
-    board = world.dispatcher.board
+    manager = world.dispatcher.manager
     assert not (
-        world.cluster.reservations
-        or world.cluster.nominations
-        or board.units
-        or len(board.queue)
-        or board.timed
+        world.cache.reservations
+        or world.cache.nominations
+        or manager.workloads
+        or len(manager.queue)
+        or manager.with_deadline
     )
 
 
@@ -116,7 +116,7 @@ def assert_nothing_is_left(world):
 def test_with_spare_members_and_running_pods_that_end_nothing_is_oversold_or_leaked(seed):
     """The world refuses a binding that oversells."""
     chance = random.Random(seed)
-    world = World(node("a", [8, 8]), node("b", [8, 8]), node("c", [8]), patience=seed % 2 * 30)
+    world = World(node("a", [8, 8]), node("b", [8, 8]), node("c", [8]), reserve_after=seed % 2 * 30)
     steps, sizes = arrivals(chance, world, preempting=seed % 3 == 0)
     for name, number in itertools.product(sizes, range(3)):
         spare = gated(f"{name}-spare-{number}", 4, gang=name, gate=number % 2)

@@ -12,7 +12,7 @@ from nearfit.model.errors import NearfitError
 from nearfit.model.request import PodRequest
 from nearfit.model.state import NodeState
 from nearfit.placement.fit import Refusal
-from nearfit.scheduler.framework.nodes import View
+from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.pods import Pod
 
 BUDGET_SECONDS = 0.5
@@ -24,7 +24,7 @@ class OutOfTime(NearfitError):
 
 
 @dataclass(slots=True)
-class Progress:
+class SearchProgress:
     """For the pods of one shape."""
 
     refusals: dict[str, tuple[NodeState, Refusal]] = field(default_factory=dict)
@@ -33,21 +33,21 @@ class Progress:
 
 
 @dataclass(slots=True)
-class Effort:
+class SearchBudget:
     clock: Callable[[], float]
-    progress: Progress
+    progress: SearchProgress
     _wasted: float = 0
     _search_ends: float = float("inf")
 
-    def fit(self, view: View, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
-        known = self.progress.refusals.get(view.node.name)
-        if known and known[0] is view.state:
+    def fit(self, info: NodeInfo, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
+        known = self.progress.refusals.get(info.node.name)
+        if known and known[0] is info.state:
             return known[1]
         if self._wasted > BUDGET_SECONDS:
             raise OutOfTime
-        began, outcome = self.clock(), view.fit(pod, request)
+        began, outcome = self.clock(), info.fit(pod, request)
         if isinstance(outcome, Refusal):
-            self.progress.refusals[view.node.name] = view.state, outcome
+            self.progress.refusals[info.node.name] = info.state, outcome
             self._wasted += self.clock() - began
         return outcome
 
@@ -55,7 +55,7 @@ class Effort:
     def is_late(self) -> bool:
         return self.clock() > self._search_ends
 
-    def in_turn(self, columns: Sequence[int]) -> Iterator[int]:
+    def within_budget(self, columns: Sequence[int]) -> Iterator[int]:
         """The nodes to search for victims, for as long as there is time."""
         self._search_ends = self.clock() + BUDGET_SECONDS
         start, self.progress.searched = self.progress.searched % max(1, len(columns)), 0

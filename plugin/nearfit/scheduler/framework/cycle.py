@@ -16,13 +16,13 @@ from nearfit.model.request import GpuPolicy, InvalidRequest, PodRequest
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework import plugins
 from nearfit.scheduler.framework.constraints import parse_constraints
-from nearfit.scheduler.framework.effort import Effort, OutOfTime
-from nearfit.scheduler.framework.mix import Mix
-from nearfit.scheduler.framework.nodes import View
-from nearfit.scheduler.framework.plugin import BEST_SCORE, Cycle, Filter, Plugin, Scorer
+from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, NodeTable, Numbers
+from nearfit.scheduler.framework.plugin import BEST_SCORE, CycleContext, Filter, Plugin, Scorer
 from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.framework.request_histogram import RequestHistogram
+from nearfit.scheduler.framework.search_budget import OutOfTime, SearchBudget
 from nearfit.scheduler.framework.status import Code, Status, merge, unresolvable, unschedulable
-from nearfit.scheduler.framework.table import Mask, Numbers, Table
 
 _VERY_MANY = 100_000
 
@@ -46,15 +46,20 @@ class Choice(NamedTuple):
     allocation: Allocation | None
 
 
-class Attempt:
+class SchedulingCycle:
     """`status` says whether the pod can be tried at all."""
 
     def __init__(
-        self, profile: Profile, pod: Pod, table: Table, mix: Mix, skip: Collection[str] = ()
+        self,
+        profile: Profile,
+        pod: Pod,
+        table: NodeTable,
+        histogram: RequestHistogram,
+        skip: Collection[str] = (),
     ) -> None:
         self._profile = profile
-        self.cycle = Cycle(pod, None, table, mix)
-        self.effort = Effort(profile.clock, table.progress(pod.shape))
+        self.context = CycleContext(pod, None, table, histogram)
+        self.search_budget = SearchBudget(profile.clock, table.progress(pod.shape))
         self.filters: list[Filter] = []
         self._scorers: dict[Scorer, int] = {}
         self._scored: list[Scorer] = []
@@ -67,11 +72,11 @@ class Attempt:
             self.status = unresolvable(str(error))
 
     def _prepare(self, skip: Collection[str]) -> Status:
-        cycle, profile = self.cycle, self._profile
-        annotations = cycle.pod.annotations
-        if request := cycle.pod.request():
+        context, profile = self.context, self._profile
+        annotations = context.pod.annotations
+        if request := context.pod.request():
             # Only we make plans. One that came with the pod is a copy of another's.
-            cycle.request = replace(request, options=replace(request.options, plan=None))
+            context.request = replace(request, options=replace(request.options, plan=None))
         hard = parse_constraints(annotations, names.HARD_CONSTRAINTS, plugins.HARD)
         soft = parse_constraints(annotations, names.SOFT_CONSTRAINTS, plugins.SOFT)
         spreads = request is not None and request.options.gpu_policy is GpuPolicy.SPREAD
@@ -79,7 +84,7 @@ class Attempt:
         self._scorers = {plugins.SCORERS[name]: weight for name, weight in weights.items()}
         for name in dict.fromkeys([*profile.filters, *hard]):
             if name not in skip:
-                status = self._run(plugins.FILTERS[name], "pre_filter", cycle)
+                status = self._run(plugins.FILTERS[name], "pre_filter", context)
                 if status.failed:
                     return status
                 self.filters += [plugins.FILTERS[name]] if status.code is not Code.SKIP else []
@@ -97,46 +102,46 @@ class Attempt:
 
     @property
     def is_exact(self) -> bool:
-        return all(plugin.is_exact(self.cycle) for plugin in self.filters)
+        return all(plugin.is_exact(self.context) for plugin in self.filters)
 
     def filter(self, candidates: Mask) -> Mask:
         """A node is turned down by the first plugin that objects."""
-        feasible, self.rejected = candidates & self.cycle.table.alive, []
+        feasible, self.rejected = candidates & self.context.table.alive, []
         for plugin in self.filters:
-            passed = self._run(plugin, "filter", self.cycle)
+            passed = self._run(plugin, "filter", self.context)
             self.rejected.append((plugin, feasible & ~passed))
             feasible = feasible & passed
         return feasible
 
-    def anew(self, pod: Pod) -> "Attempt":
+    def for_pod(self, pod: Pod) -> "SchedulingCycle":
         """For a pod of the same gang, on the table as it is now."""
-        return Attempt(self._profile, pod, self.cycle.table, self.cycle.mix)
+        return SchedulingCycle(self._profile, pod, self.context.table, self.context.histogram)
 
-    def copy(self) -> "Attempt":
+    def copy(self) -> "SchedulingCycle":
         """What it is told to assume does not reach this one."""
         other = copy.copy(self)
-        other.cycle = replace(self.cycle, state=dict(self.cycle.state))
+        other.context = replace(self.context, state=dict(self.context.state))
         return other
 
-    def assume(self, placed: Collection[tuple[Pod, View]], feasible: Mask) -> Mask:
+    def assume(self, placed: Collection[tuple[Pod, NodeInfo]], feasible: Mask) -> Mask:
         """What is still feasible by the rules across nodes, with these pods where they are meant to go."""
         for plugin in self.filters:
             if plugin.is_cross_node:
-                for pod, view in placed:
-                    plugin.add_pod(self.cycle, pod, view)
-                feasible = feasible & plugin.filter(self.cycle)
+                for pod, info in placed:
+                    plugin.add_pod(self.context, pod, info)
+                feasible = feasible & plugin.filter(self.context)
         return feasible
 
-    def holds(self, among: Mask, *, empty: bool = False) -> Numbers:
+    def capacity(self, among: Mask, *, empty: bool = False) -> Numbers:
         """At most how many such pods each node takes."""
-        bounds = (plugin.holds(self.cycle, empty=empty) for plugin in self.filters)
+        bounds = (plugin.capacity(self.context, empty=empty) for plugin in self.filters)
         return np.minimum.reduce(
             [among * _VERY_MANY, *(bound for bound in bounds if bound is not None)]
         ).clip(0)
 
     def if_empty(self) -> Mask:
         return np.logical_and.reduce(
-            [self.cycle.table.alive, *(plugin.if_empty(self.cycle) for plugin in self.filters)]
+            [self.context.table.alive, *(plugin.if_empty(self.context) for plugin in self.filters)]
         )
 
     def score(self, feasible: Mask) -> tuple[Numbers, Numbers]:
@@ -146,8 +151,8 @@ class Attempt:
         for plugin, weight in (
             sorted(self._scorers.items(), key=lambda item: -item[1]) if len(columns) else ()
         ):
-            if self._run(plugin, "pre_score", self.cycle, feasible).code is not Code.SKIP:
-                scores = plugin.normalize(self._run(plugin, "score", self.cycle, feasible)[columns])
+            if self._run(plugin, "pre_score", self.context, feasible).code is not Code.SKIP:
+                scores = plugin.normalize(self._run(plugin, "score", self.context, feasible)[columns])
                 if not 0 <= scores.min() <= scores.max() <= BEST_SCORE:
                     raise PluginError(f"the plugin {plugin.name} gave a score outside 0 to {BEST_SCORE}")
                 total, weights = total + weight * scores.astype(float), weights + weight
@@ -159,9 +164,9 @@ class Attempt:
         columns, scores = self.score(feasible)
         if len(columns):
             first = int(columns[scores.argmax()])
-            yield from self._settled(first)
+            yield from self._placed_on(first)
             for column in columns[np.argsort(-scores, kind="stable")][1:].tolist():
-                yield from self._settled(column)
+                yield from self._placed_on(column)
 
     def choice(self, feasible: Mask) -> Choice | None:
         """The best, if one is found in time."""
@@ -170,8 +175,8 @@ class Attempt:
         except OutOfTime:
             return None
 
-    def _settled(self, column: int) -> Iterator[Choice]:
-        outcome = self.settle(self.cycle.table.view(column), self._with_plan(column))
+    def _placed_on(self, column: int) -> Iterator[Choice]:
+        outcome = self.place_on(self.context.table.info(column), self._with_plan(column))
         if isinstance(outcome, Status):
             self.refused[column] = outcome
         else:
@@ -179,50 +184,58 @@ class Attempt:
 
     def _with_plan(self, column: int) -> PodRequest | None:
         """A node's score may hold only for one of its GPUs."""
-        request = self.cycle.request
+        request = self.context.request
         if request is None or len(request.slices) != 1 or request.slices[0].gpus != 1:
             return request
-        ask = request.slices[0]
+        gpu_slice = request.slices[0]
         for plugin in self._scored:
-            if (costs := plugin.gpu_costs(self.cycle, ask, column)) is not None:
-                row = int(np.where(self.cycle.room[ask][:, column], costs, np.inf).argmin())
-                gpu = self.cycle.table.view(column).state.machine.gpus[row]
+            if (costs := plugin.gpu_costs(self.context, gpu_slice, column)) is not None:
+                row = int(np.where(self.context.fitting_gpus[gpu_slice][:, column], costs, np.inf).argmin())
+                gpu = self.context.table.info(column).state.machine.gpus[row]
                 return replace(
-                    request, options=replace(request.options, plan=Plan({ask.container: (gpu.uuid,)}))
+                    request, options=replace(request.options, plan=Plan({gpu_slice.container: (gpu.uuid,)}))
                 )
         return request
 
-    def settle(
-        self, view: View, request: PodRequest | None, cycle: Cycle | None = None, pod: Pod | None = None
+    def place_on(
+        self,
+        info: NodeInfo,
+        request: PodRequest | None,
+        context: CycleContext | None = None,
+        pod: Pod | None = None,
     ) -> Allocation | Status | None:
-        table = self.cycle.table
-        is_listed = view is table.view(table.columns[view.node.name])
-        outcome = (self.effort.fit if is_listed else View.fit)(view, pod or self.cycle.pod, request)
+        table = self.context.table
+        is_listed = info is table.info(table.columns[info.node.name])
+        outcome = (self.search_budget.fit if is_listed else NodeInfo.fit)(
+            info, pod or self.context.pod, request
+        )
         if isinstance(outcome, Refusal):
             return plugins.refusal_status(outcome)
-        status = merge(plugin.check(cycle or self.cycle, view, outcome) for plugin in self.filters)
+        status = merge(plugin.check(context or self.context, info, outcome) for plugin in self.filters)
         return status if status.failed else outcome
 
     def what_if(
-        self, view: View, gone: Collection[Pod], request: PodRequest | None
+        self, info: NodeInfo, gone: Collection[Pod], request: PodRequest | None
     ) -> Allocation | Status | None:
         """The pod on this node without those. `view` may hold pods that the table does not."""
-        after = view.minus({pod.uid for pod in gone}).with_waiters()
-        cycle, listed = (
-            self.cycle.on(Table([after])),
-            self.cycle.table.view(self.cycle.table.columns[view.node.name]),
+        after = info.minus({pod.uid for pod in gone}).with_pending_pods()
+        context, listed = (
+            self.context.on(NodeTable([after])),
+            self.context.table.info(self.context.table.columns[info.node.name]),
         )
         for plugin in self.filters:
             for uid in listed.pods.keys() - after.pods.keys():
-                plugin.remove_pod(cycle, listed.pods[uid], view)
+                plugin.remove_pod(context, listed.pods[uid], info)
             for uid in after.pods.keys() - listed.pods.keys():
-                plugin.add_pod(cycle, after.pods[uid], view)
+                plugin.add_pod(context, after.pods[uid], info)
         for plugin in self.filters:
-            if not plugin.filter(cycle)[0]:
+            if not plugin.filter(context)[0]:
                 return unschedulable(plugin.name)
-        return self.settle(after, request, cycle)
+        return self.place_on(after, request, context)
 
     def why(self, column: int) -> Status:
         """For a node that is not among the choices."""
         plugin = next((plugin for plugin, rejected in self.rejected if rejected[column]), None)
-        return plugin.explain(self.cycle, self.cycle.table.view(column)) if plugin else self.refused[column]
+        return (
+            plugin.explain(self.context, self.context.table.info(column)) if plugin else self.refused[column]
+        )

@@ -23,14 +23,14 @@ class Node:
     most_pods: int = 110
     state: NodeState | None = None
     """As it published them."""
-    trouble: str = ""
+    state_error: str = ""
     """Why it has none that can be believed."""
     published: float = 0
     whole_gpus: int = 0
     """As the kubelet counts them, whichever plugin serves them."""
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
-    others: tuple[tuple[str, int], ...] = ()
+    other_resources: tuple[tuple[str, int], ...] = ()
 
 
 class Free(NamedTuple):
@@ -50,37 +50,37 @@ class Free(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class NodeInfo:
     node: Node
     state: NodeState
     pods: Mapping[PodUid, Pod]
     free: Free
 
     @classmethod
-    def of(cls, node: Node, pods: Iterable[Pod]) -> "View":
+    def of(cls, node: Node, pods: Iterable[Pod]) -> "NodeInfo":
         """The node is right about the pods that it has placed. The others follow, in this order."""
         known = {pod.uid: pod for pod in pods}
         free = Free(node.cpu, node.memory, node.whole_gpus, node.most_pods).after(known.values())
-        return cls(node, node.state or NodeState(), known, free).with_waiters()
+        return cls(node, node.state or NodeState(), known, free).with_pending_pods()
 
-    def with_waiters(self) -> "View":
+    def with_pending_pods(self) -> "NodeInfo":
         """Bound pods that have no grant take what room there is before any newcomer."""
-        view = self
+        info = self
         for pod in self.pods.values() if self.node.state else ():
-            if pod.limits and pod.uid not in view.state.of(SLICES):
+            if pod.limits and pod.uid not in info.state.of(SLICES):
                 try:
-                    outcome = view.fit(pod, pod.request())
+                    outcome = info.fit(pod, pod.request())
                 except InvalidRequest:
                     continue
-                state = view.booked(pod, outcome if isinstance(outcome, Allocation) else None)
-                view = view if state is view.state else replace(view, state=state)
-        return view
+                state = info.state_with(pod, outcome if isinstance(outcome, Allocation) else None)
+                info = info if state is info.state else replace(info, state=state)
+        return info
 
     @property
-    def others_free(self) -> dict[str, int]:
+    def other_resources_free(self) -> dict[str, int]:
         """Of the further resources that the node lists."""
-        free = dict(self.node.others)
-        for name, size in (pair for pod in self.pods.values() for pair in pod.others):
+        free = dict(self.node.other_resources)
+        for name, size in (pair for pod in self.pods.values() for pair in pod.other_resources):
             if name in free:
                 free[name] -= size
         return free
@@ -90,7 +90,7 @@ class View:
         return next((gpu.name for gpu in self.state.machine.gpus), "")
 
     @property
-    def leaving(self) -> set[PodUid]:
+    def terminating_pods(self) -> set[PodUid]:
         """Those that are ending, or that the API server has let go and the node has not."""
         held = {*self.state.of(SLICES), *self.state.of(WHOLE_GPUS)}
         return {pod.uid for pod in self.pods.values() if pod.terminating} | (held - self.pods.keys())
@@ -109,12 +109,12 @@ class View:
         if request is None:
             return None
         if self.node.state is None:
-            return Refusal(self.node.trouble)
+            return Refusal(self.node.state_error)
         return place(
             self.state, replace(request, whole_gpus=self.whole_gpus_for(pod)) if pod.whole_gpus else request
         )
 
-    def booked(self, pod: Pod, allocation: Allocation | None) -> NodeState:
+    def state_with(self, pod: Pod, allocation: Allocation | None) -> NodeState:
         state = self.state.with_allocation(allocation) if allocation else self.state
         if pod.whole_gpus and pod.uid not in state.of(WHOLE_GPUS) and (gpus := self.whole_gpus_for(pod)):
             state = state.with_allocation(
@@ -122,13 +122,15 @@ class View:
             )
         return state
 
-    def plus(self, pod: Pod, allocation: Allocation | None) -> "View":
+    def plus(self, pod: Pod, allocation: Allocation | None) -> "NodeInfo":
         """Whether or not the grant fits."""
-        return View(
-            self.node, self.booked(pod, allocation), {**self.pods, pod.uid: pod}, self.free.after([pod])
+        return NodeInfo(
+            self.node, self.state_with(pod, allocation), {**self.pods, pod.uid: pod}, self.free.after([pod])
         )
 
-    def minus(self, uids: Collection[PodUid]) -> "View":
+    def minus(self, uids: Collection[PodUid]) -> "NodeInfo":
         free = self.free.after((self.pods[uid] for uid in uids if uid in self.pods), -1)
         state = self.state.without(uids)
-        return View(self.node, state, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free)
+        return NodeInfo(
+            self.node, state, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free
+        )

@@ -8,8 +8,8 @@ from nearfit.model import names
 from nearfit.model.plan import read_plan, write_plan
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.queue.effects import Assign
-from nearfit.scheduler.queue.placing import Proposal, Spot
+from nearfit.scheduler.queue.assignment import Assignment, Proposal
+from nearfit.scheduler.queue.effects import RequestPlan
 
 
 class Ticket(msgspec.Struct):
@@ -24,7 +24,7 @@ class _Answer(msgspec.Struct):
     """By UID, the node and the plan. Empty if there is no room."""
 
 
-def write_ticket(order: Assign) -> dict[str, str | None]:
+def write_ticket(order: RequestPlan) -> dict[str, str | None]:
     ticket = Ticket(order.ticket, order.planner, [pod.uid for pod in order.pods])
     return {names.TICKET: msgspec.json.encode(ticket).decode(), names.PROPOSAL: None}
 
@@ -36,9 +36,9 @@ def read_ticket(pod: Pod) -> Ticket | None:
         return None
 
 
-def write_answer(ticket: str, spots: Iterable[Spot]) -> dict[str, str]:
+def write_answer(ticket: str, assignments: Iterable[Assignment]) -> dict[str, str]:
     places = {
-        pod.uid: (node, write_plan(allocation) if allocation else "") for pod, node, allocation in spots
+        pod.uid: (node, write_plan(allocation) if allocation else "") for pod, node, allocation in assignments
     }
     return {names.PROPOSAL: msgspec.json.encode(_Answer(ticket, places)).decode()}
 

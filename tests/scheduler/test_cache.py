@@ -13,9 +13,9 @@ from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Pool
 from nearfit.model.state import NodeState
 from nearfit.placement.fit import place
-from nearfit.scheduler.framework.cluster import Promise
+from nearfit.scheduler.cache.cluster import Reservation
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
-from tests.support.scheduling import best, cluster_of, node, pod, ranking
+from tests.support.scheduling import best, cache_of, node, pod, ranking
 from tests.support.values import ask, filled, machine, request, where
 
 SAMPLE = Path(__file__).parents[1] / "fixtures/books-1.json"
@@ -29,9 +29,9 @@ def holding(empty, *pods):
     return replace(empty, state=state)
 
 
-def reserve(cluster, new, expires=30):
-    [name] = cluster.nodes
-    cluster.reserve(new, name, cluster.view(name).fit(new, new.request()), expires)
+def reserve(cache, new, expires=30):
+    [name] = cache.nodes
+    cache.reserve(new, name, cache.info(name).fit(new, new.request()), expires)
 
 
 def test_format_1_opens_whole():
@@ -77,55 +77,55 @@ def test_bad_books_are_refused_with_the_cause(old, new, cause):
 def test_memory_in_use_beyond_the_grants_is_published_and_counts_as_taken():
     empty = node("a", [8, 8])
     overrun = replace(empty.state, unallocated_use={"GPU-0": 6 * GIB, "GPU-1": 3 * GIB})
-    cluster = cluster_of(replace(empty, state=decode(encode(overrun, 0)).state))
-    assert [best(cluster, pod(gib=gib)) for gib in (2, 5, 6)] == [("a", [0]), ("a", [1]), None]
+    cache = cache_of(replace(empty, state=decode(encode(overrun, 0)).state))
+    assert [best(cache, pod(gib=gib)) for gib in (2, 5, 6)] == [("a", [0]), ("a", [1]), None]
 
 
 def test_a_reservation_holds_until_it_expires():
-    cluster = cluster_of(node("a", [8]))
-    reserve(cluster, pod("first", 5))
-    cluster.expire(29)
-    assert best(cluster, pod(gib=5)) is None
-    cluster.expire(30)
-    assert best(cluster, pod(gib=5)) == ("a", [0])
+    cache = cache_of(node("a", [8]))
+    reserve(cache, pod("first", 5))
+    cache.expire(29)
+    assert best(cache, pod(gib=5)) is None
+    cache.expire(30)
+    assert best(cache, pod(gib=5)) == ("a", [0])
 
 
 def test_a_reservation_is_checked_again_when_another_schedulers_pod_has_come_between():
-    cluster = cluster_of(node("a", [8, 8]))
-    reserve(cluster, pod("ours", 5))
-    cluster.set_pod(pod("first", 5, on="a/0"))
-    assert "GPU-1" in cluster.confirm("ours", 60).annotations["nearfit.io/plan"]
-    cluster.set_pod(pod("second", 5, on="a/1"))
-    assert cluster.confirm("ours", 60) is None and not cluster.reservations
+    cache = cache_of(node("a", [8, 8]))
+    reserve(cache, pod("ours", 5))
+    cache.set_pod(pod("first", 5, on="a/0"))
+    assert "GPU-1" in cache.confirm("ours", 60).annotations["nearfit.io/plan"]
+    cache.set_pod(pod("second", 5, on="a/1"))
+    assert cache.confirm("ours", 60) is None and not cache.reservations
 
 
 def test_a_share_is_booked_once_from_reservation_until_the_node_lets_go():
     empty, first = node("a", [8]), pod("first", 5)
-    cluster = cluster_of(empty, first)
-    reserve(cluster, first)
-    bound = cluster.reservations["first"].pod
+    cache = cache_of(empty, first)
+    reserve(cache, first)
+    bound = cache.reservations["first"].pod
     for step in (
-        lambda: cluster.set_pod(bound),
-        lambda: cluster.expire(1e9),
-        lambda: cluster.set_node(holding(empty, bound)),
-        lambda: cluster.set_pod(replace(bound, terminating=True)),
-        lambda: cluster.remove_pod("first"),
+        lambda: cache.set_pod(bound),
+        lambda: cache.expire(1e9),
+        lambda: cache.set_node(holding(empty, bound)),
+        lambda: cache.set_pod(replace(bound, terminating=True)),
+        lambda: cache.remove_pod("first"),
     ):
         step()
-        assert best(cluster, pod(gib=3)) and not best(cluster, pod(gib=4))
-    cluster.set_node(empty)
-    assert best(cluster, pod(gib=8))
+        assert best(cache, pod(gib=3)) and not best(cache, pod(gib=4))
+    cache.set_node(empty)
+    assert best(cache, pod(gib=8))
 
 
 def test_the_node_is_right_where_it_differs_from_the_plan():
     """As in HAMi#2080."""
     empty = node("a", [8, 8])
-    cluster = cluster_of(empty)
-    reserve(cluster, pod("first", 5))
-    cluster.set_pod(cluster.reservations["first"].pod)
-    assert best(cluster, pod(gib=8)) == ("a", [1])
-    cluster.set_node(holding(empty, pod("first", 5, on="a/1")))
-    assert best(cluster, pod(gib=8)) == ("a", [0])
+    cache = cache_of(empty)
+    reserve(cache, pod("first", 5))
+    cache.set_pod(cache.reservations["first"].pod)
+    assert best(cache, pod(gib=8)) == ("a", [1])
+    cache.set_node(holding(empty, pod("first", 5, on="a/1")))
+    assert best(cache, pod(gib=8)) == ("a", [0])
 
 
 def test_a_plan_that_does_not_fit_or_cannot_be_read_leaves_the_choice_to_the_node():
@@ -136,48 +136,48 @@ def test_a_plan_that_does_not_fit_or_cannot_be_read_leaves_the_choice_to_the_nod
 
     plans = ['{"gpus":{"main":["GPU-%s"]},"numa":{}}' % gpu for gpu in (2, 0, 9)]  # noqa: UP031
     assert [gpus(plan) for plan in (*plans, "", "[]", '{"gpus":1}')] == [[2], [1], [1], [1], [1], [1]]
-    assert best(cluster_of(node("a", [8, 8, 8])), pod(gib=4, options={"plan": plans[0]})) == ("a", [0])
+    assert best(cache_of(node("a", [8, 8, 8])), pod(gib=4, options={"plan": plans[0]})) == ("a", [0])
 
 
 def test_other_schedulers_pods_count_before_the_node_has_placed_them():
-    cluster = cluster_of(node("a", [8]), pod("theirs", 5, on="a", scheduler="default-scheduler"))
-    assert best(cluster, pod(gib=4)) is None
+    cache = cache_of(node("a", [8]), pod("theirs", 5, on="a", scheduler="default-scheduler"))
+    assert best(cache, pod(gib=4)) is None
 
 
 def test_a_deleted_pod_is_freed_and_its_namesake_is_spared():
     """As in HAMi#1458. tests/kube/test_informer.py has the deletion that the watch missed."""
-    cluster = cluster_of(node("a", [8]), pod("old", 5, on="a"), replace(pod("old", 3, on="a"), uid="new"))
-    cluster.remove_pod("old")
-    assert best(cluster, pod("next", 5)) and not best(cluster, pod("next", 6))
+    cache = cache_of(node("a", [8]), pod("old", 5, on="a"), replace(pod("old", 3, on="a"), uid="new"))
+    cache.remove_pod("old")
+    assert best(cache, pod("next", 5)) and not best(cache, pod("next", 6))
 
 
 def test_containers_are_placed_against_a_running_total():
     """As in vgpu-manager#4."""
-    cluster = cluster_of(node("a", [8, 4]))
+    cache = cache_of(node("a", [8, 4]))
     both = {"x": {MEMORY: 5}, "y": {MEMORY: 5}}
-    assert best(cluster, pod(limits=both)) is None
-    assert best(cluster, pod(limits=both, concurrency_groups=(frozenset("x"), frozenset("y")))) == (
+    assert best(cache, pod(limits=both)) is None
+    assert best(cache, pod(limits=both, concurrency_groups=(frozenset("x"), frozenset("y")))) == (
         "a",
         {"x": [0], "y": [0]},
     )
 
 
 def test_room_is_kept_for_a_nominated_pod_from_all_but_higher_priorities():
-    cluster, nominee = cluster_of(node("a", [8])), pod("nominee", 5, priority=5)
-    allocation = cluster.view("a").fit(nominee, nominee.request())
-    cluster.nominate("nominee", Promise(nominee.planned("a", allocation), allocation, 60))
-    fits = [bool(best(cluster, pod(gib=4, priority=priority))) for priority in (4, 5, 6)]
-    assert fits == [False, False, True] and best(cluster, nominee) and best(cluster, pod(gib=3))
-    cluster.expire(60)
-    assert best(cluster, pod(gib=8))
+    cache, nominee = cache_of(node("a", [8])), pod("nominee", 5, priority=5)
+    allocation = cache.info("a").fit(nominee, nominee.request())
+    cache.nominate("nominee", Reservation(nominee.planned("a", allocation), allocation, 60))
+    fits = [bool(best(cache, pod(gib=4, priority=priority))) for priority in (4, 5, 6)]
+    assert fits == [False, False, True] and best(cache, nominee) and best(cache, pod(gib=3))
+    cache.expire(60)
+    assert best(cache, pod(gib=8))
 
 
 def test_a_nominee_waits_for_ending_pods_only_while_their_room_will_be_its():
-    cluster, nominee = cluster_of(node("a", [8]), pod("victim", 8, on="a", terminating=True)), pod(gib=5)
-    cluster.nominate("new", Promise(nominee.planned("a", None), None, 60))
-    assert cluster.is_being_freed(nominee)
-    cluster.set_pod(pod("quicker", 5, on="a", created=1))
-    assert not cluster.is_being_freed(nominee)
+    cache, nominee = cache_of(node("a", [8]), pod("victim", 8, on="a", terminating=True)), pod(gib=5)
+    cache.nominate("new", Reservation(nominee.planned("a", None), None, 60))
+    assert cache.is_being_freed(nominee)
+    cache.set_pod(pod("quicker", 5, on="a", created=1))
+    assert not cache.is_being_freed(nominee)
 
 
 def test_memory_beside_whole_gpus_is_looked_for_near_those_that_are_free():
@@ -186,15 +186,15 @@ def test_memory_beside_whole_gpus_is_looked_for_near_those_that_are_free():
     taken = NodeState(on).with_allocation(
         Allocation("other", (DeviceShare.of_whole("main", ["GPU-0"]),), source=WHOLE_GPUS)
     )
-    cluster = cluster_of(replace(node("a"), state=taken, whole_gpus=1))
-    assert list(ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 4}}))) == ["a"]
-    assert not ranking(cluster, pod(limits={"main": {WHOLE: 1, HOST: 8}}))
+    cache = cache_of(replace(node("a"), state=taken, whole_gpus=1))
+    assert list(ranking(cache, pod(limits={"main": {WHOLE: 1, HOST: 4}}))) == ["a"]
+    assert not ranking(cache, pod(limits={"main": {WHOLE: 1, HOST: 8}}))
 
 
 def test_a_node_that_returns_in_anothers_column_starts_clean():
-    cluster = cluster_of(node("a", [8, 8]), node("b", [4]))
-    assert list(ranking(cluster, pod(gib=8, gpus=2))) == ["a"]
-    cluster.remove_node("a")
-    assert not ranking(cluster, pod(gib=8))
-    cluster.set_node(node("c", [8]))
-    assert list(ranking(cluster, pod(gib=8))) == ["c"] and not ranking(cluster, pod(gib=8, gpus=2))
+    cache = cache_of(node("a", [8, 8]), node("b", [4]))
+    assert list(ranking(cache, pod(gib=8, gpus=2))) == ["a"]
+    cache.remove_node("a")
+    assert not ranking(cache, pod(gib=8))
+    cache.set_node(node("c", [8]))
+    assert list(ranking(cache, pod(gib=8))) == ["c"] and not ranking(cache, pod(gib=8, gpus=2))

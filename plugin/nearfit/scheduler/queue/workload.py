@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.pods import GangName, Pod
-from nearfit.scheduler.queue.queue import Place
+from nearfit.scheduler.queue.sorted_queue import Position
 
 
 class State(StrEnum):
@@ -18,22 +18,22 @@ class State(StrEnum):
     RESERVED = "reserved"
     """It has all its room, and waits for kube-scheduler."""
     BINDING = "binding"
-    RESTING = "resting"
+    BACKOFF = "resting"
     """After a try that failed. It holds nothing."""
     RUNNING = "running"
-    ENDING = "ending"
+    EVICTING = "ending"
 
 
-_ANY_TIME = {State.PENDING, State.RUNNING, State.ENDING}
+_ANY_TIME = {State.PENDING, State.RUNNING, State.EVICTING}
 NEXT: Mapping[State, set[State]] = {
     State.PENDING: _ANY_TIME | {State.QUEUED},
     State.QUEUED: _ANY_TIME | {State.QUEUED, State.DISPATCHED, State.RESERVED},
     State.DISPATCHED: _ANY_TIME | {State.QUEUED, State.DISPATCHED, State.RESERVED},
-    State.RESERVED: _ANY_TIME | {State.BINDING, State.RESTING},
+    State.RESERVED: _ANY_TIME | {State.BINDING, State.BACKOFF},
     State.BINDING: _ANY_TIME | {State.RESERVED},
-    State.RESTING: _ANY_TIME | {State.QUEUED},
+    State.BACKOFF: _ANY_TIME | {State.QUEUED},
     State.RUNNING: _ANY_TIME | {State.QUEUED},
-    State.ENDING: _ANY_TIME | {State.QUEUED},
+    State.EVICTING: _ANY_TIME | {State.QUEUED},
 }
 
 Key = GangName | PodUid
@@ -50,7 +50,7 @@ class Wait:
 
 
 @dataclass(eq=False, slots=True)
-class Unit:
+class Workload:
     key: Key
     number: int
     state: State = State.PENDING
@@ -62,25 +62,25 @@ class Unit:
     """Those of them that must start together."""
     deadline: float = 0
     """When its state is looked at again."""
-    tries: int = 0
-    place: Place = Place(0, 0, 0)  # noqa: RUF009
+    attempts: int = 0
+    position: Position = Position(0, 0, 0)  # noqa: RUF009
     planner: str = ""
     may_preempt_at: float = 0
     wait: Wait = field(default_factory=Wait)
     preempted: float = float("-inf")
     kept: float = float("-inf")
     """When it last chose victims, and room to wait for."""
-    shunned: dict[Hashable, set[str]] = field(default_factory=dict)
+    rejected_nodes: dict[Hashable, set[str]] = field(default_factory=dict)
     """By shape, nodes that kube-scheduler turned down for a reason that we do not know."""
-    shunned_until: float = 0
-    arrived: set[PodUid] = field(default_factory=set)
+    rejected_until: float = 0
+    held_calls: set[PodUid] = field(default_factory=set)
     """Their bind calls are being held."""
-    handed_over: set[PodUid] = field(default_factory=set)
+    assumed: set[PodUid] = field(default_factory=set)
     """They count as bound, and their reservations are no longer ours to end."""
-    is_whole: bool = False
-    endings: int = 0
+    is_complete: bool = False
+    eviction_attempts: int = 0
     """How many times in a row its eviction has been ordered."""
-    cut_at: float | None = None
+    partially_bound_since: float | None = None
     """Since when only some of its bindings may have been written."""
 
     @property

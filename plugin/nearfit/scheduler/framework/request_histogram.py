@@ -6,23 +6,23 @@ import numpy as np
 
 from nearfit.model import names
 from nearfit.model.units import WHOLE_PERCENT
+from nearfit.scheduler.framework.node_table import Numbers
 from nearfit.scheduler.framework.pods import Pod
-from nearfit.scheduler.framework.table import Numbers
 
 LARGEST_GPU = 2048
 """In GiB. Larger ones count as this."""
 # The chance, beside those of the sizes that fit, that no further slice comes.
 _NO_MORE = 0.02
-_MEMORY = 20_000
+_MOST_SAMPLES = 20_000
 _MOST_SHAPES = 512
 
 
-class Mix:
+class RequestHistogram:
     def __init__(self) -> None:
         self._shapes: Counter[tuple[int, int]] = Counter()
         self._cpu = self._memory = 0.0
         self._seen = 0
-        self._worked_out = (-1, 0)
+        self._updated_at = (-1, 0)
         self.leftover: Numbers = np.zeros(1, np.float32)
         """By the GiB free on a GPU that is in use: the GiB that will never be used."""
         self.cpu_per_gpu = self.memory_per_gpu = 0.0
@@ -42,28 +42,31 @@ class Mix:
                 self._memory + pod.memory,
                 self._seen + 1,
             )
-        if self._shapes.total() > _MEMORY:
+        if self._shapes.total() > _MOST_SAMPLES:
             self._shapes = +Counter({shape: count // 2 for shape, count in self._shapes.items()})
             self._cpu, self._memory = self._cpu / 2, self._memory / 2
 
-    def work_out(self, unit: int) -> None:
+    def update(self, largest_gpu: int) -> None:
         """For GPUs of up to so many GiB. It is done again only when enough has changed."""
-        seen, before = self._worked_out
-        if before == unit and self._seen - seen <= min(seen // 20, 500):
+        seen, before = self._updated_at
+        if before == largest_gpu and self._seen - seen <= min(seen // 20, 500):
             return
-        self._worked_out, unit = (self._seen, unit), min(unit, LARGEST_GPU)
+        self._updated_at, largest_gpu = (self._seen, largest_gpu), min(largest_gpu, LARGEST_GPU)
         sizes: Counter[int] = Counter()
         for (memory, percent), count in self._shapes.items():
-            sizes[max(1, memory, -(-percent * unit // WHOLE_PERCENT))] += count
-        gpus = sum(min(size, unit) * count for size, count in sizes.items()) / unit
+            sizes[max(1, memory, -(-percent * largest_gpu // WHOLE_PERCENT))] += count
+        gpus = sum(min(size, largest_gpu) * count for size, count in sizes.items()) / largest_gpu
         self.cpu_per_gpu, self.memory_per_gpu = (
             total / gpus if gpus else 0.0 for total in (self._cpu, self._memory)
         )
-        slices = sorted(size for size in sizes if size < unit)
+        slices = sorted(size for size in sizes if size < largest_gpu)
         steps = np.array(slices, np.intp)
         chances = np.array([sizes[size] for size in slices]) / max(1, sum(sizes[size] for size in slices))
-        leftover, fitting = np.zeros(unit + 1), np.searchsorted(steps, np.arange(unit + 1), "right")
-        for free in range(1, unit + 1):
+        leftover, fitting = (
+            np.zeros(largest_gpu + 1),
+            np.searchsorted(steps, np.arange(largest_gpu + 1), "right"),
+        )
+        for free in range(1, largest_gpu + 1):
             odds = chances[: fitting[free]]
             leftover[free] = (odds @ leftover[free - steps[: len(odds)]] + _NO_MORE * free) / (
                 odds.sum() + _NO_MORE

@@ -1,0 +1,1 @@
+"""The scheduler's cache of the cluster, with the reservations that it has made. It does no I/O."""

@@ -1,0 +1,176 @@
+"""What each unit's state should be, from its pods and its PodGroup alone. So a new process finds the same."""
+
+from nearfit.model import names
+from nearfit.model.errors import quote
+from nearfit.model.units import PodUid
+from nearfit.scheduler.framework.pods import GangName, Pod
+from nearfit.scheduler.queue.bind_marker import unbound_marked
+from nearfit.scheduler.queue.effects import Evict, Unmark
+from nearfit.scheduler.queue.manager import QueueManager
+from nearfit.scheduler.queue.workload import Key, State, Workload
+
+_EVICT_AGAIN_SECONDS, _MOST_EVICTION_ATTEMPTS = 5, 4
+
+
+def reconcile(manager: QueueManager, key: Key) -> None:
+    if isinstance(key, GangName):
+        _reconcile_gang(manager, key)
+    else:
+        _reconcile_pod(manager, key)
+
+
+def _other_gates(pod: Pod) -> list[str]:
+    return [gate for gate in pod.gates if gate != names.GATE]
+
+
+def _reconcile_pod(manager: QueueManager, uid: PodUid) -> None:
+    pod, workload = manager.cache.pods.get(uid), manager.workloads.get(uid)
+    is_late = workload is not None and manager.now >= workload.deadline
+    if not pod or pod.node or pod.terminating or manager.cache.gangs.waits_for_gang(pod):
+        manager.drop(uid)
+    elif names.GATE not in pod.gates:
+        if not workload or workload.state is not State.RESERVED or pod.is_unschedulable or is_late:
+            manager.drop(uid)
+    elif pod.scheduler in manager.options.schedulers:
+        workload = manager.workload(uid)
+        if workload.state in (State.RESERVED, State.BINDING) and is_late:
+            manager.move(workload, State.PENDING)
+        workload.waiting = [pod]
+        if gates := _other_gates(pod):
+            manager.move(workload, State.PENDING, "WaitingForGate", f"it also has the gate {quote(gates[0])}")
+        else:
+            _enqueue(manager, workload, 1)
+
+
+def _enqueue(manager: QueueManager, workload: Workload, count: int) -> None:
+    if workload.state in (State.RESERVED, State.BINDING) or (
+        workload.state is State.BACKOFF and manager.now < workload.deadline
+    ):
+        return
+    pods = workload.waiting[:count]
+    is_same = [(pod.uid, pod.shape) for pod in pods] == [(pod.uid, pod.shape) for pod in workload.pods]
+    if not is_same:
+        manager.clear_nominations(workload)
+    workload.pods = pods
+    if not is_same or workload.state not in (State.QUEUED, State.DISPATCHED):
+        manager.move(workload, State.QUEUED)
+    elif workload.state is State.QUEUED and workload.gang:
+        # It may have new members to choose from.
+        manager.move(workload, State.QUEUED, workload.reason, workload.message)
+
+
+def _reconcile_gang(manager: QueueManager, gang: GangName) -> None:
+    cache, members = manager.cache, manager.cache.gangs.of(gang)
+    manager.changed.add(gang)
+    marked = [pod for pod in members if pod.node and pod.annotations.get(names.ENDING) == pod.uid]
+    if not marked and not any(pod.scheduler in manager.options.schedulers for pod in members):
+        manager.drop(gang)
+        return
+    workload = manager.workload(gang)
+    if workload.state is State.BINDING:
+        return
+    workload.assumed &= cache.reservations.keys()
+    bound = [pod for pod in members if pod.node or pod.uid in workload.assumed]
+    unbound = [pod for pod in members if not pod.node and pod.uid not in workload.assumed]
+    workload.waiting = sorted(
+        (pod for pod in unbound if pod.scheduler in manager.options.schedulers and not _other_gates(pod)),
+        key=lambda pod: (pod.created, pod.name),
+    )
+    missing_members = cache.gangs.missing_members(gang, workload.assumed)
+    if missing_members == 0:
+        workload.partially_bound_since = None
+    is_overdue = missing_members != 0 and _note_partial_binding(manager, workload, bound, unbound)
+    was_complete, workload.is_complete = workload.is_complete, cache.gangs.missing_members(gang) == 0
+    workload.eviction_attempts = workload.eviction_attempts if workload.state is State.EVICTING else 0
+    if (
+        marked
+        and workload.eviction_attempts >= _MOST_EVICTION_ATTEMPTS
+        and (missing_members == 0 or workload.partially_bound_since is not None)
+    ):
+        # Evictions are being refused, and it may yet run whole.
+        manager.effects += map(Unmark, marked)
+        workload.partially_bound_since = None if missing_members == 0 else manager.now
+        manager.move(workload, State.PENDING)
+    elif marked or is_overdue:
+        _evict(manager, workload, bound, marked)
+    elif missing_members == 0 or not unbound:
+        _check_members(manager, workload)
+        workload.attempts, workload.rejected_nodes = 0, {}
+        if workload.state is not State.RUNNING:
+            cache.changed.update(pod.node for pod in bound)
+        manager.move(workload, State.RUNNING)
+    else:
+        _check_members(manager, workload)
+        if error := _blocker(manager, gang, missing_members, len(workload.waiting), len(unbound)):
+            workload.waiting = workload.waiting or unbound
+            manager.move(workload, State.PENDING, *error)
+        else:
+            _enqueue(manager, workload, missing_members or 0)
+    # Members beyond the minimum go one by one, once it is whole.
+    for pod in unbound if was_complete != workload.is_complete else ():
+        if names.GATE in pod.gates:
+            _reconcile_pod(manager, pod.uid)
+
+
+def _blocker(
+    manager: QueueManager, gang: GangName, missing_members: int | None, ready: int, unbound: int
+) -> tuple[str, str] | None:
+    group = manager.cache.gangs.groups.get(gang)
+    if group is None:
+        return (
+            "PodGroupMissing",
+            f"the PodGroup {quote(gang.name)} does not exist. Create it, or remove the label.",
+        )
+    if missing_members is None:
+        return "PodGroupInvalid", group.error
+    if ready >= missing_members:
+        return None
+    held = f"; {unbound - ready} more have another gate or scheduler" if unbound > ready else ""
+    have = group.min_member - missing_members + ready
+    return "WaitingForMembers", f"{have} of the {group.min_member} pods that minMember asks for exist{held}"
+
+
+def _check_members(manager: QueueManager, workload: Workload) -> None:
+    """A try ends as soon as one of its pods has gone."""
+    assert workload.gang
+    members = manager.cache.gangs[workload.gang].pods
+    if workload.state in (State.PENDING, State.RUNNING, State.EVICTING):
+        return
+    if gone := [pod for pod in workload.pods if pod.uid not in members and pod.uid not in workload.assumed]:
+        message = f"its member {quote(gone[0].name)} went before the gang had started"
+        manager.record_event(workload, "MemberDeleted", message)
+        manager.move(workload, State.PENDING, "MemberDeleted", message)
+
+
+def _note_partial_binding(
+    manager: QueueManager, workload: Workload, bound: list[Pod], unbound: list[Pod]
+) -> bool:
+    """Whether it has been partly bound too long. One that was whole and lost a pod is its owner's affair."""
+    if not bound and workload.state is not State.RESERVED:
+        workload.partially_bound_since = None
+    elif workload.partially_bound_since is None and unbound_marked(bound, unbound):
+        workload.partially_bound_since = manager.now
+        manager.with_deadline.add(workload)
+    return (
+        bool(bound)
+        and workload.partially_bound_since is not None
+        and manager.now >= workload.partially_bound_since + 2 * manager.timeout(workload)
+    )
+
+
+def _evict(manager: QueueManager, workload: Workload, bound: list[Pod], marked: list[Pod]) -> None:
+    if workload.state is State.EVICTING and manager.now < workload.deadline:
+        return
+    workload.eviction_attempts += 1
+    reason = "RolledBack" if workload.partially_bound_since is not None else "GangEnded"
+    message = "its bound pods are being evicted, since " + (
+        "the rest could not be bound"
+        if workload.partially_bound_since is not None
+        else "it cannot stay whole"
+    )
+    # Whoever marked it is most likely still at work.
+    if not marked or workload.state is State.EVICTING:
+        manager.effects.append(Evict(bound, marked[:1] or bound[:1], reason, message))
+    if not marked and workload.state is not State.EVICTING:
+        manager.record_event(workload, reason, message)
+    manager.move(workload, State.EVICTING, reason, message, _EVICT_AGAIN_SECONDS)
