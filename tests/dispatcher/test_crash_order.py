@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from nearfit.scheduler.cache.gangs import PodGroup
 from tests.support.scheduling import node
-from tests.support.world import World, gated
+from tests.support.world import World, gated, pod_group
 
 
 def arrivals(chance, world, preempting):
@@ -21,7 +20,7 @@ def arrivals(chance, world, preempting):
             for n in range(sizes[name])
         ]
         steps += [lambda new=new: world.add(new) for new in members]
-        steps.append(lambda name=name: world.set_group(name, PodGroup(name, sizes[name], 10)))
+        steps.append(lambda name=name: world.set_group(name, pod_group(name, sizes[name], 10)))
         if chance.random() < 0.3:
             world.barred |= {(new.uid, "c") for new in members}
     singles = [
@@ -38,7 +37,7 @@ def stir(chance, world, steps, deletes):
 
     def kill_midway():
         world.write(chance.randrange(9))
-        if world.work and chance.random() < 0.15:
+        if world.requests and chance.random() < 0.15:
             world.restart()
 
     def delete_waiting():
@@ -57,13 +56,14 @@ def stir(chance, world, steps, deletes):
     acts = {
         lambda: steps and steps.pop()(): 8,
         world.deliver: 30,
-        world.think: 12,
+        world.dispatch: 12,
         kill_midway: 25,
-        lambda: world.schedule(chance.randrange(9)): 12,
+        world.answer_tickets: 4,
+        lambda: world.call_filter(chance.randrange(9)): 12,
         lambda: world.call_bind(chance.randrange(9)): 12,
         tick: 2,
         world.restart: 0.3,
-        lambda: world.alive.symmetric_difference_update({chance.choice("pq")}): 0.7,
+        lambda: world.live_planners.symmetric_difference_update({chance.choice("pq")}): 0.7,
         delete_waiting: 0.4 * deletes,
     }
     for act in chance.choices(list(acts), list(acts.values()), k=500):
@@ -102,7 +102,7 @@ def test_no_pod_is_lost_no_gang_stays_partial_and_every_one_gets_its_turn(seed):
 def assert_nothing_is_left(world):
     world.delete(*world.pods)
     world.settle(1)
-    manager = world.dispatcher.manager
+    manager = world.manager
     assert not (
         world.cache.reservations
         or world.cache.nominations

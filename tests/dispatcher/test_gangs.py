@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from nearfit.scheduler.cache.gangs import PodGroup
+from nearfit.model import names
 from nearfit.scheduler.framework.affinity import Taint
 from nearfit.scheduler.framework.pods import GangName
 from nearfit.scheduler.framework.victims import DisruptionBudget
 from nearfit.scheduler.queue.planners import owner
 from tests.support.scheduling import node, pod
-from tests.support.world import World, gated
+from tests.support.world import World, gated, pod_group
 
 
 def per_node(world, prefix=""):
@@ -21,7 +21,7 @@ def per_node(world, prefix=""):
 def until(world, done):
     """In single steps, so that it can stop between two writes."""
     for _ in range(900):
-        for step in (world.deliver, world.think, world.write, world.schedule, world.call_bind):
+        for step in (world.deliver, world.dispatch, world.write, world.call_filter, world.call_bind):
             step()
             if done():
                 return
@@ -163,10 +163,10 @@ def test_a_gang_that_preempted_in_vain_spares_the_next_victims():
 
 def test_a_gang_whose_eviction_is_refused_is_finished_or_left_alone():
     world = World(node("a", [8] * 3))
-    world.refusing, world.refuses_evictions = {"g-2"}, True
+    world.refused_bindings, world.refuses_evictions = {"g-2"}, True
     world.add_gang("g", 3, 8, timeout=5)
     world.settle(14)
-    world.refusing.clear()
+    world.refused_bindings.clear()
     world.settle(30)
     assert len(world.bound()) == 3
     world.add(gated("high", 8, priority=1))
@@ -214,8 +214,8 @@ def test_a_member_goes_elsewhere_if_kube_scheduler_does_not_offer_its_node():
     [
         (lambda world: world.delete("g-2"), "MemberDeleted"),
         (lambda world: world.set_group("g", None), "PodGroupMissing"),
-        (lambda world: world.set_group("g", PodGroup("g", 4)), "WaitingForMembers"),
-        (lambda world: world.set_group("g", PodGroup("g", 3, error="minMember is -1")), "PodGroupInvalid"),
+        (lambda world: world.set_group("g", pod_group("g", 4)), "WaitingForMembers"),
+        (lambda world: world.set_group("g", pod_group("g", 3, error="minMember is -1")), "PodGroupInvalid"),
     ],
 )
 def test_a_mishap_midway_frees_what_was_reserved_and_is_told(mishap, reason):
@@ -226,7 +226,7 @@ def test_a_mishap_midway_frees_what_was_reserved_and_is_told(mishap, reason):
     mishap(world)
     world.deliver()
     world.settle()
-    assert list(world.bound()) == ["next"] and reason in world.reasons("g") and not world.held
+    assert list(world.bound()) == ["next"] and reason in world.reasons("g-0") and not world.held
 
 
 def test_room_that_another_scheduler_takes_midway_fails_the_try():
@@ -234,7 +234,7 @@ def test_room_that_another_scheduler_takes_midway_fails_the_try():
     world.add_gang("g", 2, 8)
     until(world, lambda: len(world.held) + len(world.assumed) == 2)
     world.add(pod("theirs", 1, on="a"))
-    while world.news:
+    while world.watch_events:
         world.deliver()
     world.settle()
     assert list(world.bound()) == ["theirs"] and "PlanStale" in world.reasons("g")
@@ -254,7 +254,7 @@ def test_a_binding_that_was_cut_short_is_finished_before_anything_else(written):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_one_that_cannot_be_finished_is_rolled_back(restarts):
     world = World(node("a", [8] * 3))
-    world.refusing.add("g-2")
+    world.refused_bindings.add("g-2")
     world.add_gang("g", 3, 8, timeout=5)
     world.settle(2)
     assert len(world.bound()) == 2
@@ -277,7 +277,7 @@ def test_a_gang_preempts_as_a_whole_or_not_at_all():
 
 def test_a_budget_counts_the_victims_of_all_its_members():
     world = World(node("a", [8]), node("b", [8]))
-    world.budgets["default"] = [DisruptionBudget("b", 1, lambda labels: True)]
+    world.budgets["default"] = [DisruptionBudget("default", "b", 1, lambda labels: True)]
     world.add(pod("x", 8, on="a"), pod("y", 8, on="b"))
     world.add_gang("g", 2, 8, priority=1)
     world.settle(8)
@@ -314,7 +314,7 @@ def test_a_lone_pod_is_a_cheaper_victim_than_a_gang_and_a_successor_finishes_an_
 
 def test_units_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
     world = World(node("a", [8] * 3))
-    world.alive |= {"p", "q"}
+    world.live_planners |= {"p", "q"}
     world.add(*(gated(f"s{n}", 8) for n in range(4)))
     world.settle()
     assert sorted(world.bound()) == ["s0", "s1", "s2"]
@@ -325,12 +325,23 @@ def test_units_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
 
 def test_a_unit_is_dispatched_again_when_its_planner_has_died():
     world = World(node("a", [8, 8]))
-    world.alive.add("p")
+    world.live_planners.add("p")
     world.add_gang("g", 2, 8)
-    until(world, lambda: any(workload.planner for workload in world.dispatcher.manager.workloads.values()))
-    world.alive, world.work = {"q"}, []
+    until(world, lambda: names.TICKET in world.pods["g-0"].annotations)
+    world.live_planners = {"q"}
     world.settle(7)
     assert len(world.bound()) == 2 and set(world.stats.dispatches) == {("p", "lost"), ("q", "reserved")}
+
+
+def test_a_pod_groups_spec_requeues_its_gang_and_its_status_does_not():
+    world = World(node("a", [8]))
+    world.add_gang("g", 2, 8)
+    world.settle()
+    for group, is_requeued in ((pod_group("g", 2, status_message="new"), False), (pod_group("g", 1), True)):
+        world.set_group("g", group)
+        while world.watch_events:
+            world.deliver()
+        assert world.manager.has_dirty == is_requeued
 
 
 def test_partitions_are_even_and_only_a_newcomers_share_moves():

@@ -36,7 +36,7 @@ def test_fifo_is_by_age_alone():
 def test_freed_room_goes_to_the_first_in_order_whether_it_is_new_or_has_waited(planners):
     for waited, new in (("low", "high"), ("high", "low")):
         world, priority = World(node("a", [8])), {"low": 0, "high": 1}
-        world.alive.update(planners)
+        world.live_planners.update(planners)
         world.add(pod("x", 8, on="a", priority=9), gated(waited, 8, priority=priority[waited]))
         world.settle()
         world.delete("x")
@@ -72,7 +72,7 @@ def test_room_is_not_kept_for_ever_beside_a_pod_that_never_ends():
 @pytest.mark.parametrize("planners", ["", "p"])
 def test_namespaces_take_turns_within_one_burst(planners):
     world = World(node("a", [8] * 4))
-    world.alive.update(planners)
+    world.live_planners.update(planners)
     world.add(*(gated(f"{team}{n}", 8, namespace=team) for team in "xy" for n in range(4)))
     world.settle()
     assert sorted(world.bound()) == ["x0", "x1", "y0", "y1"]

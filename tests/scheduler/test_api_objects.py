@@ -69,5 +69,5 @@ def test_init_containers_count_as_their_maximum_and_sidecars_add():
     [(None, False), ({}, True), ({"matchLabels": {"a": "b"}}, True), (term("a", "NotIn", "b"), False)],
 )
 def test_a_budgets_selector(selector, selected):
-    _, budget = read_budget(json.dumps({"metadata": {"name": "b"}, "spec": {"selector": selector}}))
+    budget = read_budget(json.dumps({"metadata": {"name": "b"}, "spec": {"selector": selector}}))
     assert budget.selects({"a": "b"}) == selected

@@ -9,6 +9,7 @@ import urllib.parse
 
 import pytest
 import yaml
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tests.support.node import HOST, MEMORY, nearfit
 from tests.support.scheduler import node_object, planned_gpus, stored_pod
@@ -196,6 +197,34 @@ def test_a_preemptor_looks_beyond_the_offered_nodes_and_its_cpu_is_kept(schedule
     assert eventually(lambda: api_server.written("eviction"))[0]["metadata"]["name"] == "cheap"
     assert scheduler.filter(plain, "a", "b") == ["a"]
     assert "already on node 'a'" in scheduler.filter(stored_pod("dear", wide), "a")
+
+
+def test_a_disruption_budget_protects_a_victim_until_it_is_deleted(api_server, start_scheduler):
+    budget = {"kind": "PodDisruptionBudget", "metadata": {"name": "all"}, "spec": {"selector": {}}}
+    put(api_server, budget, node_object("a", machine([(8, 0)])), stored_pod("low", {MEMORY: 8}, nodeName="a"))
+    scheduler, high = start_scheduler(api_server.env).ready(), stored_pod("high", {MEMORY: 8}, priority=9)
+    assert "8 GiB" in scheduler.filter(high, "a")["a"] and scheduler.series("scheduler_victims_total") == {
+        (): 0
+    }
+
+    api_server.put("poddisruptionbudgets", "all", None)
+
+    eventually(lambda: scheduler.filter(high, "a") and api_server.written("eviction"))
+
+
+def test_the_scrape_is_openmetrics_on_request(scheduler):
+    scheduler.filter(stored_pod("p", {MEMORY: 1}), "a")
+    connection = http.client.HTTPConnection(urllib.parse.urlsplit(scheduler.url()).netloc, timeout=10)
+    connection.request("GET", "/metrics", headers={"Accept": "application/openmetrics-text; version=1.0.0"})
+    response = connection.getresponse()
+    families = {family.name for family in text_string_to_metric_families(response.read().decode())}
+    connection.close()
+    assert response.headers["Content-Type"].startswith("application/openmetrics-text")
+    assert {
+        "nearfit_scheduler_calls",
+        "nearfit_scheduler_call_duration_seconds",
+        "nearfit_dispatcher_leader",
+    } <= families
 
 
 def test_a_pod_that_cannot_be_woken_does_not_keep_others_asleep(scheduler, api_server):

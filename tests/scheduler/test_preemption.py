@@ -22,7 +22,7 @@ def victims(cache, new, rules=ANY):
 
 
 def budget(allowed, name="b"):
-    return DisruptionBudget(name, allowed, lambda labels: "guarded" in labels)
+    return DisruptionBudget("default", name, allowed, lambda labels: "guarded" in labels)
 
 
 def test_one_pod_on_the_right_gpu_goes_rather_than_several_that_only_free_the_total():

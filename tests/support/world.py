@@ -1,31 +1,34 @@
-"""A cluster as values, around the real dispatcher: an API server whose news is late, and a kube-scheduler."""
+"""The real extender and dispatcher, between a fake API server and a fake kube-scheduler.
+
+Nothing runs by itself. A test moves the clock, and chooses which request or watch event comes next.
+"""
 
 from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
+from nearfit.kube.client import Rejected
 from nearfit.model import names
 from nearfit.model.errors import NearfitError
-from nearfit.model.plan import Plan, read_plan
+from nearfit.model.plan import read_plan
 from nearfit.scheduler.cache.gangs import PodGroup
+from nearfit.scheduler.dispatcher.effect_runner import EffectRunner
+from nearfit.scheduler.dispatcher.membership import Membership
+from nearfit.scheduler.dispatcher.planner import Planner
+from nearfit.scheduler.dispatcher.planner_protocol import read_ticket, write_answer
+from nearfit.scheduler.dispatcher.service import DispatcherService
+from nearfit.scheduler.extender.preemptor import Preemptor
+from nearfit.scheduler.extender.verbs import Extender
 from nearfit.scheduler.framework.cycle import Profile
 from nearfit.scheduler.framework.pods import GangName
-from nearfit.scheduler.framework.victims import PreemptionRules
-from nearfit.scheduler.queue.assignment import NoFit, plan
 from nearfit.scheduler.queue.dispatch_cycle import Dispatcher
-from nearfit.scheduler.queue.effects import (
-    Bind,
-    Evict,
-    RecordEvent,
-    Refuse,
-    Release,
-    RequestPlan,
-    SetStatus,
-    Unmark,
-)
 from nearfit.scheduler.queue.manager import QueueOptions, QueueStats
-from nearfit.scheduler.queue.planners import Planners
 from tests.support.node import GIB, MEMORY
 from tests.support.scheduling import cache_of, pod
+from tests.support.stepped_loop import SteppedLoop
+
+_SETTINGS = SimpleNamespace(preemption=True, protect_new_pods=0)
 
 
 def gated(name, *sizes, gang="", gate=True, **fields):
@@ -33,38 +36,69 @@ def gated(name, *sizes, gang="", gate=True, **fields):
     return pod(name, *sizes, labels={names.POD_GROUP: gang} if gang else {}, **fields)
 
 
+def pod_group(name, *args, **fields):
+    return PodGroup(GangName("default", name), name, *args, **fields)
+
+
 class World:
     def __init__(self, *nodes, **options):
-        self.nodes, self.options, self.now = (
-            {node.name: node for node in nodes},
-            QueueOptions(**options),
-            1000.0,
-        )
+        self.nodes, self.options = {node.name: node for node in nodes}, QueueOptions(**options)
+        self.now = 1000.0
         self.pods, self.groups, self.statuses, self.budgets = {}, {}, {}, {}
         self.events, self.evicted, self.started = [], [], []
-        self.active, self.assumed = {}, {}
-        """kube-scheduler's queue, and the pods whose bind calls it has yet to make."""
+        self.refused_bindings, self.refuses_evictions = set(), False
+        self.live_planners = set()
         self.barred = set()
         """Pairs of a pod and a node that only kube-scheduler knows to be impossible."""
-        self.alive, self.refusing = set(), set()
-        self.held, self.refuses_evictions = set(), False
+        self.active, self.assumed, self.held = {}, {}, set()
+        """kube-scheduler's queue, the pods that passed its filters, and those whose bind calls are open."""
+        self._loop = None
         self.restart()
 
+    # The scheduler's process.
+
     def restart(self):
-        self.cache = cache_of(*self.nodes.values(), *self.pods.values())
-        self.cache.gangs.groups.update(self.groups)
-        self.planners, self.stats, self.news, self.work = Planners(), QueueStats(), deque(), []
-        self.dispatcher = Dispatcher(
-            self.cache, Profile(), self.options, self.planners, self.stats, self._rules
+        """Kills the process. Its requests that have not been made are lost, and its open calls fail."""
+        if self._loop:
+            self._loop.kill()
+        self.active |= dict.fromkeys(sorted(self.held))
+        self.held, self.watch_events, self._loop = set(), deque(), SteppedLoop(self._clock)
+        self.cache, self.stats, profile = self._list(), QueueStats(), Profile()
+        self._membership = members = Membership(self, "kube-system", "nearfit", self._clock)
+        members.elector.take_over()
+        preemptor = Preemptor(_SETTINGS, self.cache, lambda: self.budgets, self, self, self._clock)
+        self._service = DispatcherService(
+            partial(
+                Dispatcher, self.cache, profile, self.options, members.planners, self.stats, preemptor.rules
+            ),
+            members.elector,
+            EffectRunner(self, self, self, "status writer", lambda: bool(self.live_planners), self._clock),
+            not_ready_reason=lambda: "",
+            clock=self._clock,
         )
-        self.cache.on_pod = self.dispatcher.note
-        self.dispatcher.step(self.now, most=0)
-        self._fail(list(self.held))
+        self.cache.on_pod = self._service.on_pod
+        self._extender = Extender(
+            profile, self.cache, lambda: "", preemptor, self._service, self, self._clock
+        )
 
-    def _rules(self):
-        return PreemptionRules(self.now, 0, self.budgets, self.cache.reservations, self.cache.gangs)
+    @property
+    def manager(self):
+        return self._service.dispatcher.manager
 
-    # The API server.
+    @property
+    def requests(self):
+        """The writes that the scheduler has begun, and that the API server has yet to receive."""
+        return self._loop.jobs
+
+    def _clock(self):
+        return self.now
+
+    def _list(self):
+        cache = cache_of(*self.nodes.values(), *self.pods.values())
+        cache.gangs.groups = dict(self.groups)
+        return cache
+
+    # The API server, as its other clients use it.
 
     def add(self, *pods):
         for new in pods:
@@ -72,181 +106,156 @@ class World:
             self.now += 0.001
 
     def add_gang(self, name, count, *sizes, min_member=None, timeout=None, **fields):
-        self.set_group(name, PodGroup(name, min_member or count, timeout))
+        self.set_group(name, pod_group(name, min_member or count, timeout))
         self.add(*(gated(f"{name}-{number}", *sizes, gang=name, **fields) for number in range(count)))
 
     def set_group(self, name, group):
         gang = GangName("default", name)
 
-        def apply(groups):
+        def store(groups):
             groups.pop(gang, None)
             groups.update({gang: group} if group else {})
 
-        apply(self.groups)
-        self.news.append(
-            lambda: (apply(self.cache.gangs.groups), self.dispatcher.manager.dirty.update({gang: None}))
-        )
-
-    def _put(self, new):
-        self.pods[new.uid] = new
-        self.news.append(lambda: self.cache.set_pod(new))
-        if not new.node and not new.gates and new.uid not in self.held and new.uid not in self.assumed:
-            self.active[new.uid] = None
+        store(self.groups)
+        self.watch_events.append(lambda: (store(self.cache.gangs.groups), self._service.on_pod_group(gang)))
 
     def delete(self, *uids):
         for uid in uids:
             if self.pods.pop(uid, None):
-                self.news.append(lambda uid=uid: self.cache.remove_pod(uid))
+                self.watch_events.append(partial(self.cache.remove_pod, uid))
 
     def bound(self, prefix=""):
         return {uid: found.node for uid, found in self.pods.items() if found.node and uid.startswith(prefix)}
 
-    def _bind(self, planned):
-        found = self.pods.get(planned.uid)
-        if found is None or found.node or planned.uid in self.refusing:
+    def reasons(self, name):
+        return [reason for about, reason, _ in self.events if about == name]
+
+    def _put(self, new):
+        self.pods[new.uid] = new
+        self.watch_events.append(partial(self.cache.set_pod, new))
+        if not new.node and not new.gates and new.uid not in self.held and new.uid not in self.assumed:
+            self.active[new.uid] = None
+
+    # The API server, as the scheduler uses it. A pod's name is also its UID.
+
+    def record(self, about, event, host=""):
+        self.events.append((about.name, event.reason, event.message))
+
+    def send(self, permission, path, body):
+        name = path.split("/")[-1 if permission == "patch pods" else -2].replace("%2B", "+")
+        if permission == "patch podgroups/status":
+            return self._patch_status(name, body["status"])
+        if name not in self.pods:
             return False
-        assert not found.gates and (found.uid, planned.node) not in self.barred
-        self._put(replace(found, node=planned.node, annotations=planned.annotations))
-        self.started.append(found.uid)
-        used = Counter()
-        for other in (other for other in self.pods.values() if other.node == planned.node):
-            gpus = (
-                read_plan(other.annotations[names.PLAN]).gpus["main"]
-                if names.PLAN in other.annotations
-                else ()
-            )
-            used.update({uuid: other.total(MEMORY) * GIB // len(gpus) for uuid in gpus})
-        assert all(
-            size <= self.nodes[planned.node].state.machine.gpu[uuid].allocatable
-            for uuid, size in used.items()
-        )
+        write = {
+            "patch pods": self._patch,
+            "create pods/binding": self._bind,
+            "create pods/eviction": self._evict,
+        }
+        write[permission](self.pods[name], body)
         return True
 
-    # The effects, each as its separate writes.
+    def _patch_status(self, name, status):
+        if group := self.groups.get(GangName("default", name)):
+            self.statuses[name] = status
+            self.set_group(name, group._replace(status_message=status["message"]))
+        return bool(group)
 
-    def _writes(self, effect):
-        match effect:
-            case Release(found) if found.uid in self.pods:
-                self._put(replace(self.pods[found.uid], gates=()))
-            case RequestPlan(planner, ticket, pods) if planner in self.alive:
-                assignments = plan(Profile(), cache_of(*self.nodes.values(), *self.pods.values()), pods, {})
-                yield
-                assignments = () if isinstance(assignments, NoFit) else assignments
-                self.dispatcher.dispatching.answer(
-                    ticket, {p.uid: (n, g and Plan.of(g)) for p, n, g in assignments}
-                )
-            case Bind(gang, first, last):
-                written, error = [], ""
-                for some in (first, last):
-                    for planned in () if error else some:
-                        written += [planned.uid] * self._bind(planned)
-                        error = error if planned.uid in written else "refused"
-                        yield
-                self.dispatcher.permit.bound(gang, written, error)
-                self._fail([planned.uid for planned in (*first, *last)])
-            case Evict(victims, marks, _, _):
-                for found in filter(None, (self.pods.get(mark.uid) for mark in marks)):
-                    self._put(replace(found, annotations={**found.annotations, names.ENDING: found.uid}))
-                for victim in () if self.refuses_evictions else sorted(victims, key=marks.__contains__):
-                    yield
-                    self.evicted += [victim.uid] * (victim.uid in self.pods)
-                    self.delete(victim.uid)
-            case Unmark(found) if found.uid in self.pods:
-                self._put(replace(self.pods[found.uid], annotations={**found.annotations, names.ENDING: ""}))
-            case RecordEvent():
-                self.events.append(
-                    (effect.gang.name if effect.gang else effect.pods[0].name, effect.reason, effect.message)
-                )
-            case SetStatus(gang, status):
-                self.statuses[gang.name] = status
+    def _patch(self, found, body, **fields):
+        merged = {**found.annotations, **body["metadata"]["annotations"], names.WOKEN: None}
+        fields |= {"gates": ()} if "spec" in body else {}
+        self._put(replace(found, annotations={k: v for k, v in merged.items() if v is not None}, **fields))
 
-    def _fail(self, uids):
-        self.active |= dict.fromkeys(self.held.intersection(uids))
-        self.held -= set(uids)
+    def _bind(self, found, binding):
+        node = binding["target"]["name"]
+        if found.node or found.uid in self.refused_bindings:
+            raise Rejected("HTTP 409")
+        assert not found.gates and (found.uid, node) not in self.barred
+        self._patch(found, binding, node=node)
+        self.started.append(found.uid)
+        self._assert_not_oversold(node)
 
-    def _collect(self):
-        for effect in self.dispatcher.take_effects():
-            if isinstance(effect, Refuse):
-                self._fail(effect.uids)
-            else:
-                self.work.append(self._writes(effect))
+    def _evict(self, found, _):
+        if self.refuses_evictions:
+            raise NearfitError("HTTP 429")
+        self.evicted.append(found.uid)
+        self.delete(found.uid)
+
+    def _assert_not_oversold(self, node):
+        used = Counter()
+        for other in self.pods.values():
+            if other.node == node and names.PLAN in other.annotations:
+                gpus = read_plan(other.annotations[names.PLAN]).gpus["main"]
+                used.update({uuid: other.total(MEMORY) * GIB // len(gpus) for uuid in gpus})
+        gpus = self.nodes[node].state.machine.gpu
+        assert all(size <= gpus[uuid].allocatable for uuid, size in used.items()), f"{node} is oversold"
 
     # Each of these is one step of one party. They may come in any order.
 
     def deliver(self):
-        if self.news:
-            self.news.popleft()()
+        if self.watch_events:
+            self.watch_events.popleft()()
 
-    def think(self):
-        for planner in self.alive:
-            self.planners.renew(planner, self.now)
+    def dispatch(self):
+        for planner in sorted(self.live_planners):
+            self._membership.planners.renew(planner, self.now)
         self.cache.expire(self.now)
-        self.dispatcher.step(self.now)
-        self._collect()
+        self._loop.call(self._service.run_once)
 
     def write(self, index=0):
-        if self.work and next(work := self.work[index % len(self.work)], "done") == "done":
-            self.work.remove(work)
+        self._loop.run_job(index)
 
-    def schedule(self, index=0):
+    def answer_tickets(self):
+        """Each live planner answers from a current cache that lacks the leader's reservations."""
+        for found in list(self.pods.values()) if self.live_planners else ():
+            ticket = read_ticket(found)
+            if ticket and ticket.planner in self.live_planners and names.PROPOSAL not in found.annotations:
+                planner = Planner(self._list(), Profile(), self._membership, False, lambda: "")
+                answer = write_answer(ticket.id, planner.plan(ticket))
+                self._patch(found, {"metadata": {"annotations": answer}})
+
+    def call_filter(self, index=0):
         if not self.active:
             return
         del self.active[uid := list(self.active)[index % len(self.active)]]
         offered = [name for name in self.nodes if (uid, name) not in self.barred]
-        if (found := self.pods.get(uid)) and not found.node and offered:
-            self.dispatcher.catch_up(self.now)
-            verdict = self.dispatcher.permit.filter(found, offered)
-            if verdict is None or verdict.node:
-                self.assumed[uid] = verdict and verdict.node
-            self._collect()
+        found = self.pods.get(uid)
+        if not found or found.node or uid in self.held or not offered:
+            return
+        if passed := self._loop.call(self._extender.filter, found, offered).passed:
+            self.assumed[uid] = passed[0]
 
     def call_bind(self, index=0):
         if not self.assumed:
             return
         node = self.assumed.pop(uid := list(self.assumed)[index % len(self.assumed)])
-        self.dispatcher.catch_up(self.now)
-        self._collect()
-        if (found := self.pods.get(uid)) is None or found.node:
-            return
-        if node and self.dispatcher.permit.waits_for_gang(found):
-            self.held.add(uid)
-            try:
-                self.dispatcher.permit.hold_bind_call(found, node)
-            except NearfitError:
-                self._fail([uid])
-        elif self.dispatcher.permit.waits_for_gang(found) or not self._bind_alone(found):
-            self.active[uid] = None
-        self._collect()
+        self.held.add(uid)
+        self._loop.start(self._bind_call(uid, node))
 
-    def _bind_alone(self, found):
-        """As the extender does."""
-        if not (planned := self.cache.confirm(found.uid, self.now + 300)):
-            rejected_nodes = {found.shape: [node for uid, node in self.barred if uid == found.uid]}
-            if isinstance(assignments := plan(Profile(), self.cache, [found], rejected_nodes), NoFit):
-                return False
-            self.cache.reserve(*assignments[0], self.now + 300)
-            planned = self.cache.reservations[found.uid].pod
-        return self._bind(planned) or self.cache.release(found.uid)
+    async def _bind_call(self, uid, node):
+        try:
+            await self._extender.bind(uid, node)
+        except NearfitError:
+            self.active[uid] = None
+        self.held.discard(uid)
 
     def settle(self, seconds=3, step=0.5):
-        """Every party keeps up, for so long."""
+        """Lets every party keep up for so many seconds."""
         for _ in range(int(seconds / step)):
             for _ in range(3):
-                while self.news:
+                self.answer_tickets()
+                while self.watch_events:
                     self.deliver()
-                self.think()
-                while self.work:
-                    self.write()
-                for queue, act in ((self.active, self.schedule), (self.assumed, self.call_bind)):
+                self.dispatch()
+                for queue, call in ((self.active, self.call_filter), (self.assumed, self.call_bind)):
                     for _ in range(len(queue)):
-                        act()
+                        call()
+                    while self.requests:
+                        self.write()
             self.now += step
-            # The waker.
+            # kube-scheduler retries its unschedulable pods from time to time.
             self.active |= {
                 uid: None
                 for uid, found in self.pods.items()
                 if not (found.node or found.gates or self.cache.gangs.waits_for_gang(found))
             }
-
-    def reasons(self, name):
-        return [reason for about, reason, _ in self.events if about == name]

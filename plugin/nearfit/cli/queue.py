@@ -42,30 +42,26 @@ def show_queue(settings: SchedulerSettings, namespace: str | None, *, as_json: b
 def _rows(settings: SchedulerSettings) -> list[dict[str, Any]]:
     server, now = ApiServer.required(os.environ), time.time()
     cache = read_once(server, now)
-    PodGroupInformers(server, cache.gangs, lambda step, *found: step(*found), lambda _: None).read_once()
+    PodGroupInformers(server, cache.gangs, lambda update: update()).read_once()
     options = replace(options_of(settings), max_in_flight=sys.maxsize)
     dispatcher = Dispatcher(
         cache, Profile(scorers=POLICIES[settings.policy]), options, Planners(), QueueStats()
     )
-    dispatcher.catch_up(now)
+    dispatcher.reconcile(now)
     manager = dispatcher.manager
     positions = {workload: number for number, workload in enumerate(manager.queue.in_order(), 1)}
-    dispatcher.step(now, most=sys.maxsize)
+    dispatcher.run_cycle(now, most=sys.maxsize)
 
     def row(workload: Workload) -> dict[str, Any]:
-        first, head = (
-            workload.waiting[0],
-            manager.queue.head_of(workload) if workload.state is State.QUEUED else workload,
-        )
+        first = workload.waiting[0]
+        head = manager.queue.head_of(workload) if workload.state is State.QUEUED else workload
         reason, message = head.reason, head.message
-        # Only the running dispatcher knows why a gang that fits has not started.
-        group = cache.gangs.groups.get(workload.gang) if workload.gang else None
         if workload.state is State.RESERVED:
+            # Only the running dispatcher knows why a gang that fits has not started.
+            group = manager.pod_group(workload)
             reason, message = (
                 "Fits",
-                group.status_message
-                if group and group.status_message
-                else "it fits, and waits for the dispatcher",
+                (group and group.status_message) or "it fits, and waits for the dispatcher",
             )
         return {
             "position": positions.get(workload),
@@ -79,20 +75,12 @@ def _rows(settings: SchedulerSettings) -> list[dict[str, Any]]:
             "message": message,
         }
 
-    others = (
-        u
-        for u in manager.workloads.values()
-        if u not in positions and u.waiting and u.state is not State.RUNNING
-    )
+    others = (other for other in manager.workloads.values() if other.is_waiting and other not in positions)
     return list(map(row, [*positions, *others]))
 
 
 def _duration(seconds: int) -> str:
     minutes, hours = seconds // 60, seconds // 3600
-    return (
-        f"{hours}h{minutes % 60:02}m"
-        if hours
-        else f"{minutes}m{seconds % 60:02}s"
-        if minutes
-        else f"{seconds}s"
-    )
+    if hours:
+        return f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m{seconds % 60:02}s" if minutes else f"{seconds}s"

@@ -318,14 +318,13 @@ class _Budget(_Object):
     status: _BudgetStatus = field(default_factory=_BudgetStatus)
 
 
-def read_budget(raw: msgspec.Raw) -> tuple[str, DisruptionBudget]:
-    """With its namespace."""
+def read_budget(raw: msgspec.Raw) -> DisruptionBudget:
     found = msgspec.json.decode(raw, type=_Budget)
     expressions = found.spec.selector.expressions if found.spec.selector else None
 
     def selects(labels: Mapping[str, str]) -> bool:
         return expressions is not None and all_hold(expressions, labels)
 
-    return found.metadata.namespace, DisruptionBudget(
-        found.metadata.name, found.status.disruptions_allowed, selects
+    return DisruptionBudget(
+        found.metadata.namespace, found.metadata.name, found.status.disruptions_allowed, selects
     )

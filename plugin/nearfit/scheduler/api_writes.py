@@ -1,5 +1,6 @@
-"""What the scheduler writes to the API server. Each call blocks."""
+"""The scheduler's writes to the API server. Each request runs on the event loop's default executor."""
 
+import asyncio
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -16,41 +17,46 @@ def _path(pod: Pod) -> str:
     return f"/api/v1/namespaces/{quote(pod.namespace, '')}/pods/{quote(pod.name, '')}"
 
 
-def bind(server: ApiServer, planned: Pod) -> None:
-    """The plan reaches the pod in the same write."""
-    notes = {
+def reference(pod: Pod) -> ObjectRef:
+    return ObjectRef(pod.namespace, pod.name, pod.uid)
+
+
+async def bind(server: ApiServer, planned: Pod) -> None:
+    """The Binding carries the plan, so the node never sees the pod without it."""
+    annotations = {
         key: planned.annotations[key] for key in (names.PLAN, names.BOUND_WITH) if key in planned.annotations
     }
     binding = {
         "apiVersion": "v1",
         "kind": "Binding",
-        "metadata": {"name": planned.name, "uid": planned.uid, "annotations": notes},
+        "metadata": {"name": planned.name, "uid": planned.uid, "annotations": annotations},
         "target": {"kind": "Node", "name": planned.node},
     }
-    if not server.send("create pods/binding", f"{_path(planned)}/binding", binding):
+    if not await asyncio.to_thread(server.send, "create pods/binding", f"{_path(planned)}/binding", binding):
         raise Rejected("the pod has gone")
 
 
-def annotate(server: ApiServer, pod: Pod, annotations: Mapping[str, str | None], **more: object) -> None:
-    """With its UID, the write cannot reach a newer pod of the same name."""
-    server.send("patch pods", _path(pod), {"metadata": {"uid": pod.uid, "annotations": annotations}, **more})
+async def annotate(
+    server: ApiServer, pod: Pod, annotations: Mapping[str, str | None], **more: object
+) -> None:
+    """The patch names the pod's UID, so it cannot reach a newer pod of the same name."""
+    patch = {"metadata": {"uid": pod.uid, "annotations": annotations}, **more}
+    await asyncio.to_thread(server.send, "patch pods", _path(pod), patch)
 
 
-def requeue(server: ApiServer, pod: Pod, now: float, notes: Mapping[str, str] | None = None) -> None:
-    """Any change to a pod makes kube-scheduler try it again. It must have no gate but ours."""
+async def requeue(
+    server: ApiServer, pod: Pod, now: float, annotations: Mapping[str, str] | None = None
+) -> None:
+    """Any change to a pod makes kube-scheduler try it again. The pod must have no gate but ours."""
     ungated = {"spec": {"schedulingGates": None}} if pod.gates else {}
     usual = {names.WOKEN: f"{now:.3f}", names.TICKET: None, names.PROPOSAL: None}
-    annotate(server, pod, {**usual, **(notes or {})}, **ungated)
+    await annotate(server, pod, {**usual, **(annotations or {})}, **ungated)
 
 
-def name_of(pod: Pod) -> ObjectRef:
-    return ObjectRef(pod.namespace, pod.name, pod.uid)
-
-
-def end(server: ApiServer, events: EventRecorder, order: Evict) -> None:
+async def evict_victims(server: ApiServer, events: EventRecorder, order: Evict) -> None:
     for pod in order.marks:
-        annotate(server, pod, {names.ENDING: pod.uid})
+        await annotate(server, pod, {names.ENDING: pod.uid})
     last = {pod.uid for pod in order.marks}
     for victim in sorted(order.victims, key=lambda pod: pod.uid in last):
-        if evict(server, name_of(victim)):
-            events.record(name_of(victim), Event(order.reason, order.message), victim.node)
+        if await asyncio.to_thread(evict, server, reference(victim)):
+            events.record(reference(victim), Event(order.reason, order.message), victim.node)

@@ -1,6 +1,7 @@
 """The cluster's books, kept level with the API server."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -36,44 +37,43 @@ def read_once(server: ApiServer, now: float) -> Cache:
 
 
 class Informers:
-    """The watches read on threads of their own. Everything else happens where `hand_over` runs it."""
+    """Each informer reads on a thread of its own, and changes the cache only through `run_update`."""
 
     def __init__(
         self, server: ApiServer, run_update: Callable[..., object], clock: Callable[[], float]
     ) -> None:
         self.cache = Cache()
-        self.budgets: dict[str, dict[str, DisruptionBudget]] = {}
+        self.budgets = functools.cache(self._index_budgets)
+        """Returns the disruption budgets by namespace."""
         self.is_loading: Callable[[], bool] = lambda: False
-        """For whatever else must be read before the first answer."""
+        """Returns True while something else that the first answer needs is still being read."""
         self._clock = clock
-        self._informers: list[Informer[Any, Any]] = [
-            Informer(
-                server, NODES, read_node, attrgetter("name"), on_change=self._node, run_update=run_update
-            ),
-            Informer(
-                server,
-                PODS,
-                read_pod,
-                attrgetter("uid"),
-                field_selector=UNFINISHED,
-                on_change=self._pod,
-                run_update=run_update,
-            ),
-            Informer(
-                server,
-                _BUDGETS,
-                read_budget,
-                lambda found: (found[0], found[1].name),
-                on_change=self._budget,
-                run_update=run_update,
-            ),
-        ]
+        nodes = Informer(
+            server, NODES, read_node, attrgetter("name"), on_change=self._node, run_update=run_update
+        )
+        pods = Informer(
+            server,
+            PODS,
+            read_pod,
+            attrgetter("uid"),
+            field_selector=UNFINISHED,
+            on_change=self._pod,
+            run_update=run_update,
+        )
+        self._budgets = Informer(
+            server,
+            _BUDGETS,
+            read_budget,
+            attrgetter("namespace", "name"),
+            on_change=lambda *_: self.budgets.cache_clear(),
+            run_update=run_update,
+        )
+        self._informers: list[Informer[Any, Any]] = [nodes, pods, self._budgets]
 
     def start(self, tasks: TaskRunner) -> None:
         for informer in self._informers:
             informer.start(tasks)
 
-    @property
     def not_ready_reason(self) -> str:
         """Why the books cannot be trusted now."""
         if error := next((informer.error for informer in self._informers if informer.error), ""):
@@ -81,9 +81,9 @@ class Informers:
         has_synced = all(informer.has_synced for informer in self._informers)
         return "is still reading the cluster" if not has_synced or self.is_loading() else ""
 
-    def age(self) -> None:
+    def expire(self) -> None:
         now = self._clock()
-        if not self.not_ready_reason:
+        if not self.not_ready_reason():
             self.cache.expire(now)
             for node in [
                 node
@@ -104,8 +104,8 @@ class Informers:
         else:
             self.cache.set_pod(pod)
 
-    def _budget(self, found: tuple[str, DisruptionBudget], deleted: bool) -> None:
-        namespace, budget = found
-        self.budgets.setdefault(namespace, {})[budget.name] = budget
-        if deleted:
-            del self.budgets[namespace][budget.name]
+    def _index_budgets(self) -> Mapping[str, Collection[DisruptionBudget]]:
+        index: dict[str, list[DisruptionBudget]] = {}
+        for budget in self._budgets.items.values():
+            index.setdefault(budget.namespace, []).append(budget)
+        return index

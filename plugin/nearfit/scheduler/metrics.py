@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from nearfit.runtime.metrics import DurationHistogram
 from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.dispatcher.membership import Membership
 from nearfit.scheduler.dispatcher.service import DispatcherService
 from nearfit.scheduler.queue.manager import QueueStats
 from nearfit.scheduler.queue.workload import State
@@ -106,35 +107,35 @@ class CacheCollector(Collector):
 
 
 class DispatcherCollector(Collector):
-    def __init__(self, service: DispatcherService, stats: QueueStats) -> None:
-        self._service, self._counts = service, stats
+    def __init__(self, service: DispatcherService, membership: Membership, stats: QueueStats) -> None:
+        self._service, self._membership, self._stats = service, membership, stats
 
     def collect(self) -> Iterator[Metric]:
-        service, now = self._service, self._service.leases.clock()
-        live = service.leases.planners.live(now)
+        service, now = self._service, self._service.clock()
+        live = self._membership.planners.live(now)
         yield _family(
             "nearfit_dispatcher_leader",
             "1 if this process is the dispatcher.",
             [],
-            {(): service.leases.leads},
+            {(): service.elector.is_leader},
         )
         yield _family("nearfit_dispatcher_planners", "Planners whose Lease is current.", [], {(): len(live)})
         yield _family(
             "nearfit_dispatcher_planner_up",
             "1 while the planner renews its Lease.",
             ["planner"],
-            {(planner,): planner in live for planner in service.leases.known_planners},
+            {(planner,): planner in live for planner in self._membership.known_planners.values()},
         )
         if service.dispatcher:
             workloads = service.dispatcher.manager.workloads.values()
-            found = Counter((workload.state, "gang" if workload.gang else "pod") for workload in workloads)
+            found = Counter((workload.state, workload.kind) for workload in workloads)
             yield _family(
                 "nearfit_dispatcher_units",
                 "Gated pods and gangs.",
                 ["state", "kind"],
                 {(state.value, kind): found[state, kind] for state in State for kind in ("gang", "pod")},
             )
-            created = (u.waiting[0].created for u in workloads if u.waiting and u.state is not State.RUNNING)
+            created = (workload.waiting[0].created for workload in workloads if workload.is_waiting)
             yield _family(
                 "nearfit_dispatcher_longest_wait_seconds",
                 "The oldest waiting unit's age.",
@@ -142,7 +143,7 @@ class DispatcherCollector(Collector):
                 {(): max(0, now - min(created, default=now))},
             )
         results = Counter[tuple[str, ...]]()
-        for (planner, result), count in self._counts.dispatches.items():
+        for (planner, result), count in self._stats.dispatches.items():
             results["remote" if planner else "own", result] += count
         yield _family(
             "nearfit_dispatcher_dispatches_total", "Units given to a planner.", ["planner", "result"], results
@@ -151,5 +152,5 @@ class DispatcherCollector(Collector):
             "nearfit_dispatcher_gang_failures_total",
             "Tries in which a gang gave up its room.",
             ["reason"],
-            {(reason,): count for reason, count in self._counts.failures.items()},
+            {(reason,): count for reason, count in self._stats.failures.items()},
         )

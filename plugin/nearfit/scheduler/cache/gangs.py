@@ -1,7 +1,7 @@
 """PodGroups, and the pods that name them."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from nearfit.scheduler.framework.pods import GangName, Pod
 
 
 class PodGroup(NamedTuple):
+    name: GangName
     uid: str
     min_member: int
     """Its minMember."""
@@ -18,6 +19,9 @@ class PodGroup(NamedTuple):
     """Why it cannot be used."""
     status_message: str = ""
     """The message in its status."""
+
+    def has_same_spec(self, other: "PodGroup | None") -> bool:
+        return other is not None and other._replace(status_message=self.status_message) == self
 
 
 @dataclass(slots=True)
@@ -41,7 +45,8 @@ _NOBODY = Members()
 
 class Gangs:
     def __init__(self) -> None:
-        self.groups: dict[GangName, PodGroup] = {}
+        self.groups: Mapping[GangName, PodGroup] = {}
+        """This is the informer's own store."""
         self.members: dict[GangName, Members] = {}
 
     def __getitem__(self, gang: GangName) -> Members:

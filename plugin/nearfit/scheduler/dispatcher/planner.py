@@ -10,7 +10,7 @@ from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
 from nearfit.scheduler.cache.cluster import RESERVED_SECONDS, Cache
-from nearfit.scheduler.dispatcher.leases import Leases
+from nearfit.scheduler.dispatcher.membership import Membership
 from nearfit.scheduler.dispatcher.planner_protocol import Ticket, read_answer, read_ticket, write_answer
 from nearfit.scheduler.framework.cycle import Profile
 from nearfit.scheduler.framework.node_table import Mask
@@ -26,24 +26,29 @@ log = logging.getLogger(__name__)
 class Planner:
     cache: Cache
     profile: Profile
-    leases: Leases
+    membership: Membership
     partitions: bool
     not_ready_reason: Callable[[], str]
     _inbox: asyncio.Queue[PodUid] = field(default_factory=asyncio.Queue)
     _owners: tuple[list[str], dict[str, bool]] = field(default_factory=lambda: ([], {}))
 
     async def run(self) -> None:
-        self.cache.on_pod = self._note
+        self.cache.on_pod = self._on_pod
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.leases.run(as_planner=True))
+            tasks.create_task(self.membership.run(as_planner=True))
             while True:
                 pod = self.cache.pods.get(await self._inbox.get())
                 ticket = pod and read_ticket(pod)
-                if pod and ticket and ticket.planner == self.leases.identity and not self.not_ready_reason():
-                    tasks.create_task(self._send(pod, write_answer(ticket.id, self._plan(ticket))))
+                if (
+                    pod
+                    and ticket
+                    and ticket.planner == self.membership.leases.identity
+                    and not self.not_ready_reason()
+                ):
+                    tasks.create_task(self._send(pod, write_answer(ticket.id, self.plan(ticket))))
                 await asyncio.sleep(0)
 
-    def _note(self, before: Pod | None, after: Pod | None) -> None:
+    def _on_pod(self, before: Pod | None, after: Pod | None) -> None:
         old, new = (
             pod.annotations.get(names.TICKET) if pod and not pod.node else None for pod in (before, after)
         )
@@ -56,9 +61,9 @@ class Planner:
         """The leader's reservation takes the place of ours."""
         self.cache.release(pod.uid)
         if assignments := check(self.profile, self.cache, [pod], decided, {}):
-            self.cache.reserve(*assignments[0], self.leases.clock() + RESERVED_SECONDS)
+            self.cache.reserve(*assignments[0], self.membership.leases.clock() + RESERVED_SECONDS)
 
-    def _plan(self, ticket: Ticket) -> list[Assignment]:
+    def plan(self, ticket: Ticket) -> list[Assignment]:
         cache = self.cache
         pods = [cache.pods[uid] for uid in dict.fromkeys(ticket.pods) if uid in cache.pods]
         if not 0 < len(pods) == len(ticket.pods) <= LARGEST_SENT or any(pod.node for pod in pods):
@@ -69,19 +74,19 @@ class Planner:
             if not isinstance(assignments := plan(self.profile, cache, pods, {}, among), NoFit):
                 # Or its next plan would take the same room.
                 for pod, node, allocation in assignments:
-                    cache.reserve(pod, node, allocation, self.leases.clock() + RESERVED_SECONDS)
+                    cache.reserve(pod, node, allocation, self.membership.leases.clock() + RESERVED_SECONDS)
                 return assignments
         return []
 
     def _own_nodes(self) -> Mask:
-        me, table = self.leases.identity, self.cache.table
-        live = sorted({me, *self.leases.planners.live(self.leases.clock())})
+        me, table = self.membership.leases.identity, self.cache.table
+        live = sorted({me, *self.membership.planners.live(self.membership.leases.clock())})
         if self._owners[0] != live or self._owners[1].keys() != table.columns.keys():
             self._owners = live, {node: owner(node, live) == me for node in table.columns}
         return table.mask([table.columns[node] for node, is_own in self._owners[1].items() if is_own])
 
     async def _send(self, pod: Pod, answer: dict[str, str]) -> None:
         try:
-            await asyncio.to_thread(writes.annotate, self.leases.server, pod, answer)
+            await writes.annotate(self.membership.leases.server, pod, answer)
         except NearfitError as error:
             log.warning("could not answer for %s: %s", pod.key, error)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote as in_path
 
@@ -57,13 +57,13 @@ class _Object(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
-class _Done(NamedTuple):
+class _Succeeded(NamedTuple):
     gang: GangName
     uid: PodUid
     owner: str
 
 
-def _read_group(raw: msgspec.Raw) -> tuple[GangName, PodGroup]:
+def _read_group(raw: msgspec.Raw) -> PodGroup:
     found = msgspec.json.decode(raw, type=_Object)
     metadata, min_member, timeout = found.metadata, found.spec.min_member, found.spec.schedule_timeout_seconds
     error = f"the PodGroup {quote(metadata.name)} is being deleted" if metadata.deletion_timestamp else ""
@@ -73,14 +73,16 @@ def _read_group(raw: msgspec.Raw) -> tuple[GangName, PodGroup]:
             f"minMember is {quote(str(min_member))}. Write a number from 1 to {LARGEST_GANG:,}.",
         )
     seconds = timeout if type(timeout) is int and timeout > 0 else None
-    group = PodGroup(metadata.uid, max(1, min_member), seconds, error, str(found.status.message))
-    return GangName(metadata.namespace, metadata.name), group
+    name = GangName(metadata.namespace, metadata.name)
+    return PodGroup(name, metadata.uid, max(1, min_member), seconds, error, str(found.status.message))
 
 
-def _read_done(raw: msgspec.Raw) -> _Done:
+def _read_succeeded(raw: msgspec.Raw) -> _Succeeded:
     found = msgspec.json.decode(raw, type=_Object).metadata
     owner = next((owner.uid for owner in found.owner_references if owner.controller), "")
-    return _Done(GangName(found.namespace, found.labels.get(names.POD_GROUP, "")), PodUid(found.uid), owner)
+    return _Succeeded(
+        GangName(found.namespace, found.labels.get(names.POD_GROUP, "")), PodUid(found.uid), owner
+    )
 
 
 class PodGroupInformers:
@@ -89,30 +91,30 @@ class PodGroupInformers:
         server: ApiServer,
         gangs: Gangs,
         run_update: Callable[..., object],
-        on_change: Callable[[GangName], object],
+        on_pod_group: Callable[[GangName], object] = lambda gang: None,
+        on_member_succeeded: Callable[[GangName], object] = lambda gang: None,
     ) -> None:
-        self._server, self._gangs, self._on_change = server, gangs, on_change
-        self._informers: list[Informer[Any, Any]] = [
-            Informer(
-                server,
-                _GROUPS,
-                _read_group,
-                itemgetter(0),
-                optional=True,
-                on_change=self._group,
-                run_update=run_update,
-            ),
-            Informer(
-                server,
-                PODS,
-                _read_done,
-                attrgetter("gang", "uid"),
-                field_selector=_SUCCEEDED,
-                label_selector=names.POD_GROUP,
-                on_change=self._done,
-                run_update=run_update,
-            ),
-        ]
+        self._gangs, self._on_pod_group, self._on_member_succeeded = gangs, on_pod_group, on_member_succeeded
+        self._groups = Informer(
+            server,
+            _GROUPS,
+            _read_group,
+            attrgetter("name"),
+            optional=True,
+            on_change=self._group,
+            run_update=run_update,
+        )
+        succeeded = Informer(
+            server,
+            PODS,
+            _read_succeeded,
+            attrgetter("gang", "uid"),
+            field_selector=_SUCCEEDED,
+            label_selector=names.POD_GROUP,
+            on_change=self._succeeded,
+            run_update=run_update,
+        )
+        self._informers: list[Informer[Any, Any]] = [self._groups, succeeded]
 
     async def run(self, tasks: TaskRunner) -> None:
         for informer in self._informers:
@@ -136,17 +138,14 @@ class PodGroupInformers:
     def error(self) -> str:
         return next((f"cannot follow PodGroups: {f.error}" for f in self._informers if f.error), "")
 
-    def _group(self, found: tuple[GangName, PodGroup], deleted: bool) -> None:
-        gang, group = found
-        before = self._gangs.groups.pop(gang, None)
-        if not deleted:
-            self._gangs.groups[gang] = group
-        if deleted or before is None or before._replace(status_message=group.status_message) != group:
-            self._on_change(gang)
+    def _group(self, group: PodGroup, deleted: bool) -> None:
+        # The informer makes a new store each time it lists.
+        self._gangs.groups = self._groups.items
+        self._on_pod_group(group.name)
 
-    def _done(self, pod: _Done, deleted: bool) -> None:
+    def _succeeded(self, pod: _Succeeded, deleted: bool) -> None:
         self._gangs.set_succeeded(pod.gang, pod.uid, None if deleted else pod.owner)
-        self._on_change(pod.gang)
+        self._on_member_succeeded(pod.gang)
 
 
 def write_status(server: ApiServer, order: SetStatus) -> None:

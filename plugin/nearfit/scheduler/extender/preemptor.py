@@ -10,13 +10,12 @@ from nearfit.kube.events import EventRecorder
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
-from nearfit.scheduler.cache.cluster import NOMINATED_SECONDS, Reservation
+from nearfit.scheduler.cache.cluster import NOMINATED_SECONDS, Cache, Reservation
 from nearfit.scheduler.framework.cycle import SchedulingCycle
 from nearfit.scheduler.framework.node_table import Mask
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.preemption import SETTLING_SECONDS, Candidate, amend, find_candidate
-from nearfit.scheduler.framework.victims import PreemptionRules
-from nearfit.scheduler.informers import Informers
+from nearfit.scheduler.framework.victims import DisruptionBudget, PreemptionRules
 from nearfit.scheduler.queue.effects import Evict
 
 log = logging.getLogger(__name__)
@@ -26,17 +25,18 @@ class Preemptor:
     def __init__(
         self,
         settings: SchedulerSettings,
-        informers: Informers,
+        cache: Cache,
+        budgets: Callable[[], Mapping[str, Collection[DisruptionBudget]]],
         server: ApiServer,
         events: EventRecorder,
         clock: Callable[[], float],
     ) -> None:
-        self.victims, self._events = 0, events
-        self._settings, self._informers, self._server, self._clock = settings, informers, server, clock
-        self._cache = informers.cache
+        self.victims = 0
+        self._settings, self._cache, self._budgets = settings, cache, budgets
+        self._server, self._events, self._clock = server, events, clock
         self._tasks: dict[PodUid, asyncio.Task[None]] = {}
 
-    def awaited(self, pod: Pod) -> str:
+    def nominated_node(self, pod: Pod) -> str:
         """The node on which room is already being freed for it."""
         if not (reservation := self._cache.nominations.get(pod.uid)):
             return ""
@@ -54,16 +54,15 @@ class Preemptor:
     def rules(self) -> PreemptionRules | None:
         if not self._settings.preemption:
             return None
-        budgets = {namespace: some.values() for namespace, some in self._informers.budgets.items()}
         return PreemptionRules(
             self._clock(),
             self._settings.protect_new_pods,
-            budgets,
+            self._budgets(),
             self._cache.reservations,
-            self._cache.gangs,
+            self._cache.gangs.collateral_victims,
         )
 
-    def follow(self, pod: Pod, found: Candidate | None, *, evict: bool) -> None:
+    def nominate(self, pod: Pod, found: Candidate | None, *, evict: bool) -> None:
         reservation = found and Reservation(
             pod.planned(found.node, found.allocation), found.allocation, self._clock() + NOMINATED_SECONDS
         )
@@ -82,8 +81,8 @@ class Preemptor:
 
     async def _evict(self, pod: Pod, victims: list[Pod]) -> None:
         try:
-            await asyncio.to_thread(
-                writes.end, self._server, self._events, Evict.for_preemptor(pod, victims, self._cache.gangs)
+            await writes.evict_victims(
+                self._server, self._events, Evict.for_preemptor(pod, victims, self._cache.gangs)
             )
             await asyncio.sleep(SETTLING_SECONDS)
         except NearfitError as error:

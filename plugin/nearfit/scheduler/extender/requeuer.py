@@ -10,10 +10,10 @@ from nearfit.kube.client import ApiServer, Rejected
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
+from nearfit.scheduler.cache.cluster import Cache
 from nearfit.scheduler.extender.preemptor import Preemptor
 from nearfit.scheduler.framework.cycle import Profile, SchedulingCycle
 from nearfit.scheduler.framework.search_budget import OutOfTime
-from nearfit.scheduler.informers import Informers
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,8 @@ _SWEEP_SECONDS = 15
 
 @dataclass
 class Requeuer:
-    informers: Informers
+    cache: Cache
+    not_ready_reason: Callable[[], str]
     preemptor: Preemptor
     schedulers: Collection[str]
     server: ApiServer
@@ -32,13 +33,13 @@ class Requeuer:
     _missed: set[PodUid] = field(default_factory=set)
 
     async def run(self) -> None:
-        cache, loop, swept = self.informers.cache, asyncio.get_running_loop(), 0.0
+        cache, loop, swept = self.cache, asyncio.get_running_loop(), 0.0
         while True:
             began, changed = loop.time(), set[str]()
-            if cache.changed and not self.informers.not_ready_reason:
+            if cache.changed and not self.not_ready_reason():
                 changed, cache.changed = cache.changed, changed
                 await self._requeue(partial(self._fits, nodes=changed))
-            if began - swept > _SWEEP_SECONDS and not self.informers.not_ready_reason:
+            if began - swept > _SWEEP_SECONDS and not self.not_ready_reason():
                 await self._requeue(self._could_start)
                 self._missed &= cache.waiting.keys()
                 swept = loop.time()
@@ -46,7 +47,7 @@ class Requeuer:
             await asyncio.sleep(max(_PAUSE, min(2 * (loop.time() - began), 10)))
 
     async def _requeue(self, could_start: Callable[[SchedulingCycle], bool]) -> None:
-        cache, blocked_shapes = self.informers.cache, set[Hashable]()
+        cache, blocked_shapes = self.cache, set[Hashable]()
         waiting = (
             pod
             for pod in cache.waiting.values()
@@ -65,14 +66,13 @@ class Requeuer:
                         continue
                 self._missed.discard(pod.uid)
                 try:
-                    await asyncio.to_thread(writes.requeue, self.server, pod, self.clock())
+                    await writes.requeue(self.server, pod, self.clock())
                 except NearfitError as error:
                     log.warning("could not wake %s: %s", pod.key, error)
                     self._missed |= set() if isinstance(error, Rejected) else {pod.uid}
 
     def _fits(self, cycle: SchedulingCycle, nodes: Collection[str]) -> bool:
-        table = cycle.context.table
-        among = table.mask([table.columns[name] for name in nodes if name in table.columns])
+        among = cycle.context.table.named(nodes)
         try:
             return next(cycle.choices(cycle.filter(among)), None) is not None
         except OutOfTime:
@@ -81,7 +81,7 @@ class Requeuer:
     def _could_start(self, cycle: SchedulingCycle) -> bool:
         if cycle.context.pod.uid in self._missed:
             return True
-        if self.preemptor.awaited(cycle.context.pod):
+        if self.preemptor.nominated_node(cycle.context.pod):
             return False
         found = self.preemptor.search(cycle, cycle.context.table.alive)
         return found is not None and bool(found.victims)

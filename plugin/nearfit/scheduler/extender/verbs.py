@@ -12,7 +12,7 @@ from nearfit.kube.client import ApiServer, Rejected
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import PodUid
 from nearfit.scheduler import api_writes as writes
-from nearfit.scheduler.cache.cluster import BOUND_SECONDS, RESERVED_SECONDS
+from nearfit.scheduler.cache.cluster import BOUND_SECONDS, RESERVED_SECONDS, Cache
 from nearfit.scheduler.extender.preemptor import Preemptor
 from nearfit.scheduler.framework.cycle import Choice, Profile, SchedulingCycle
 from nearfit.scheduler.framework.node_table import Mask, NodeTable, Numbers
@@ -20,7 +20,6 @@ from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.preemption import Candidate
 from nearfit.scheduler.framework.reasons import reasons
 from nearfit.scheduler.framework.search_budget import OutOfTime
-from nearfit.scheduler.informers import Informers
 from nearfit.scheduler.queue.permit import Verdict
 
 log = logging.getLogger(__name__)
@@ -47,7 +46,8 @@ class Extender:
     def __init__(
         self,
         profile: Profile,
-        informers: Informers,
+        cache: Cache,
+        not_ready_reason: Callable[[], str],
         preemptor: Preemptor,
         dispatch: Dispatch,
         server: ApiServer,
@@ -55,14 +55,8 @@ class Extender:
     ) -> None:
         self.served_schedulers: set[str] = set()
         """The names of the schedulers whose pods we have kept waiting."""
-        self._profile, self._informers, self._preemptor, self._server, self._clock = (
-            profile,
-            informers,
-            preemptor,
-            server,
-            clock,
-        )
-        self._cache, self._dispatch = informers.cache, dispatch
+        self._profile, self._cache, self._not_ready_reason = profile, cache, not_ready_reason
+        self._preemptor, self._dispatch, self._server, self._clock = preemptor, dispatch, server, clock
         self._passed: tuple[int, Sequence[str], Numbers] = -1, (), np.zeros(0)
         """The last open answer, with its columns. The next call brings the same nodes back."""
 
@@ -78,7 +72,7 @@ class Extender:
                 else Filtered([], dict.fromkeys(nodes, verdict.refusal))
             )
         self._cache.release(pod.uid)
-        awaited, candidate = self._preemptor.awaited(pod), None
+        nominated_node, candidate = self._preemptor.nominated_node(pod), None
         with self._cache.snapshot_for(pod) as table:
             cycle, offered = self._cycle(pod, table), _columns(table, nodes)
             feasible = cycle.filter(table.mask(offered))
@@ -91,7 +85,7 @@ class Extender:
             choices = _first_choices(cycle, feasible, _MOST_CHECKED if is_open else 1)
             passed = [table.info(choice.column).node.name for choice in choices]
             failed = {} if passed else reasons(cycle)
-            if not passed and not awaited:
+            if not passed and not nominated_node:
                 # Nodes that kube-scheduler turned down for their totals may have the better victims.
                 among = table.alive if pod.is_fully_modelled else table.mask(offered)
                 candidate = self._preemptor.search(self._cycle(pod, table, everything=True), among)
@@ -99,9 +93,9 @@ class Extender:
             self._cache.reserve(pod, passed[0], choices[0].allocation, self._clock() + RESERVED_SECONDS)
         if not passed:
             self.served_schedulers.add(pod.scheduler)
-            if not awaited:
-                self._preemptor.follow(pod, candidate, evict=True)
-            if (node := candidate.node if candidate else awaited) and failed:
+            if not nominated_node:
+                self._preemptor.nominate(pod, candidate, evict=True)
+            if (node := candidate.node if candidate else nominated_node) and failed:
                 shown = node if node in failed else next(iter(failed))
                 failed[shown] += f"; pods on {node} are ending, and their room is kept for this one"
         return Filtered(passed, failed)
@@ -120,14 +114,14 @@ class Extender:
     def preempt(self, pod: Pod, proposed: Mapping[str, Collection[PodUid]]) -> Candidate | None:
         """kube-scheduler's victims free totals. Ours free a real fit."""
         self._require_ready()
-        if self._dispatch.waits_for_gang(pod) or self._preemptor.awaited(pod):
+        if self._dispatch.waits_for_gang(pod) or self._preemptor.nominated_node(pod):
             return None
         with self._cache.snapshot_for(pod) as table:
             by_column = dict(zip(_columns(table, proposed).tolist(), proposed.values(), strict=True))
             found = self._preemptor.amend(self._cycle(pod, table, everything=True), by_column)
         # It would delete only those on one node, and leave a gang half alive if it were cut short.
         is_ours_to_end = found is not None and any(victim.gang for victim in found.victims)
-        self._preemptor.follow(pod, found, evict=is_ours_to_end)
+        self._preemptor.nominate(pod, found, evict=is_ours_to_end)
         return found if found and found.victims and not is_ours_to_end else None
 
     async def bind(self, uid: PodUid, node: str) -> None:
@@ -146,7 +140,7 @@ class Extender:
             cache.reserve(pod, node, self._choice_on(pod, node).allocation, expires)
             planned = cache.reservations[uid].pod
         try:
-            await asyncio.to_thread(writes.bind, self._server, planned)
+            await writes.bind(self._server, planned)
         except Rejected:
             cache.release(uid)
             raise
@@ -170,20 +164,16 @@ class Extender:
 
     def _cycle(self, pod: Pod, table: NodeTable, *, everything: bool = False) -> SchedulingCycle:
         """Unless asked, it leaves out what kube-scheduler has checked already."""
-        skip = (
-            ()
-            if everything
-            else ("NodeAffinity",)
-            if self._cache.has_uncounted_reservations
-            else ("NodeAffinity", "Resources")
-        )
+        skip = [] if everything else ["NodeAffinity"]
+        if not everything and not self._cache.has_uncounted_reservations:
+            skip.append("Resources")
         cycle = SchedulingCycle(self._profile, pod, table, self._cache.histogram, skip)
         if cycle.status.failed:
             raise NearfitError(cycle.status.message)
         return cycle
 
     def _require_ready(self) -> None:
-        if not_ready_reason := self._informers.not_ready_reason:
+        if not_ready_reason := self._not_ready_reason():
             raise NearfitError(f"nearfit {not_ready_reason}")
 
 

@@ -100,6 +100,10 @@ class NodeTable:
         found[columns] = True
         return found
 
+    def named(self, nodes: Iterable[str]) -> Mask:
+        """Names that the table does not have are ignored."""
+        return self.mask([self.columns[name] for name in nodes if name in self.columns])
+
     def admitting(self, affinity: Affinity) -> Mask:
         if affinity not in self._admitting:
             if len(self._admitting) >= _MOST_AFFINITIES:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from nearfit.model import names
 from nearfit.model.units import PodUid
-from nearfit.scheduler.cache.gangs import Gangs
 from nearfit.scheduler.framework.affinity import all_hold
 from nearfit.scheduler.framework.pods import Pod
 
 
 class DisruptionBudget(NamedTuple):
+    namespace: str
     name: str
     allowed: int
     selects: Callable[[Mapping[str, str]], bool]
@@ -26,7 +26,8 @@ class PreemptionRules:
     budgets: Mapping[str, Collection[DisruptionBudget]] = field(default_factory=dict)
     """By namespace."""
     reserved: Container[PodUid] = ()
-    gangs: Gangs = field(default_factory=Gangs)
+    collateral_victims: Callable[[list[Pod], Container[PodUid]], list[Pod]] = lambda victims, reserved: []
+    """Returns the members of gangs that would have to be evicted along with the victims."""
     taken: tuple[Pod, ...] = ()
     """The victims of the gang's earlier pods."""
     only_waits: bool = False
@@ -89,7 +90,7 @@ def protection(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
 
 def with_collateral(chosen: Sequence[Pod], preemptor: Pod, rules: PreemptionRules) -> list[Pod] | None:
     """These, and the rest of any gang that cannot go on without them. None if they may not all go."""
-    others = rules.gangs.collateral_victims([*rules.taken, *chosen], rules.reserved)
+    others = rules.collateral_victims([*rules.taken, *chosen], rules.reserved)
     if any(protection(other, preemptor, rules) for other in others):
         return None
     return [*chosen, *others] if rules.allow_together([*rules.taken, *chosen, *others]) else None

@@ -45,7 +45,7 @@ def size(pod: Pod) -> tuple[int, ...]:
 
 def allowed(table: NodeTable, pod: Pod, rejected_nodes: RejectedNodes) -> Mask:
     avoided = rejected_nodes.get(pod.shape, ()) if rejected_nodes else ()
-    return table.alive & ~table.mask([table.columns[name] for name in avoided if name in table.columns])
+    return table.alive & ~table.named(avoided)
 
 
 def plan(

@@ -2,21 +2,25 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from nearfit.model import names
-from nearfit.model.units import WHOLE_PERCENT, PodUid
+from nearfit.model.units import PodUid
 from nearfit.scheduler.cache.cluster import Cache
+from nearfit.scheduler.cache.gangs import PodGroup
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.queue.effects import Effect, RecordEvent, Refuse
+from nearfit.scheduler.queue.shares import NamespaceShares
 from nearfit.scheduler.queue.sorted_queue import Position, Queue
 from nearfit.scheduler.queue.workload import NEXT, Key, State, Workload
 
 # kube-scheduler may back off for 4 s, and gives up on a bind call after 150.
 SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 5, 120
-_IN_LINE, _HOLDING = (State.QUEUED, State.DISPATCHED), (State.RESERVED, State.BINDING)
-_IDLE = (State.PENDING, State.QUEUED, State.RUNNING)
+_IN_QUEUE = (State.QUEUED, State.DISPATCHED)
+_IN_FLIGHT = (State.DISPATCHED, State.RESERVED)
+_RESERVING = (State.RESERVED, State.BINDING)
+_WITHOUT_DEADLINE = (State.PENDING, State.QUEUED, State.RUNNING)
+_BEFORE_ALL_PRIORITIES = -(2**32)
 _MOST_PODS_PER_EVENT = 16
 
 
@@ -43,119 +47,131 @@ class QueueStats:
 
 class QueueManager:
     def __init__(self, cache: Cache, options: QueueOptions, stats: QueueStats) -> None:
-        self.stats = stats
-        self.cache, self.options, self.now = cache, options, 0.0
+        self.cache, self.options, self.stats, self.now = cache, options, stats, 0.0
         self.workloads: dict[Key, Workload] = {}
         self.queue = Queue[Workload]()
-        self.effects: list[Effect] = []
-        self.dirty: dict[Key, None] = {}
-        """Those whose pods or PodGroups have changed."""
-        self.changed: set[Key] = set()
-        """Those whose owners may have something to learn."""
-        self.with_deadline: set[Workload] = set()
+        self.shares = NamespaceShares(cache, self.queue.add_share, enabled=not options.fifo)
         self.in_flight: set[Workload] = set()
+        """The workloads that wait for a planner or for kube-scheduler."""
+        self.with_deadline: set[Workload] = set()
         self.reserved_for: Workload | None = None
+        """The one workload for which capacity is reserved as running pods end."""
+        self._dirty: dict[Key, None] = {}
+        self._status_changed: set[Key] = set()
+        self._effects: list[Effect] = []
         self._numbers = itertools.count()
-        self._shares: dict[PodUid, tuple[str, int]] = {}
-        self._gpu_size, self._sized_at = 1, -1
 
     def workload(self, key: Key) -> Workload:
+        """Creates the workload if it is new."""
         return self.workloads.get(key) or self.workloads.setdefault(key, Workload(key, next(self._numbers)))
 
+    def pod_group(self, workload: Workload) -> PodGroup | None:
+        return self.cache.gangs.groups.get(workload.gang) if workload.gang else None
+
     def timeout(self, workload: Workload) -> float:
-        group = workload.gang and self.cache.gangs.groups.get(workload.gang)
+        group = self.pod_group(workload)
         wanted = group.timeout if group and group.timeout else self.options.gang_timeout
         return min(max(wanted, SHORTEST_TIMEOUT), LONGEST_TIMEOUT)
+
+    # What the other parts of the dispatcher have yet to do.
+
+    @property
+    def has_dirty(self) -> bool:
+        return bool(self._dirty)
+
+    def mark_dirty(self, key: Key) -> None:
+        """The workload will be reconciled before the next decision."""
+        self._dirty[key] = None
+
+    def mark_overdue_dirty(self, now: float) -> None:
+        # `PlannerRequests` watches the deadlines of dispatched workloads.
+        due = (w for w in self.with_deadline if now >= w.deadline and w.state is not State.DISPATCHED)
+        for workload in sorted(due, key=lambda workload: workload.number):
+            self.mark_dirty(workload.key)
+
+    def take_dirty(self) -> Iterable[Key]:
+        dirty, self._dirty = self._dirty, {}
+        return dirty
+
+    def mark_status_changed(self, key: Key) -> None:
+        self._status_changed.add(key)
+
+    def take_status_changes(self) -> set[Key]:
+        changed, self._status_changed = self._status_changed, set()
+        return changed
+
+    def emit(self, *effects: Effect) -> None:
+        self._effects += effects
+
+    def take_effects(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        return effects
+
+    def record_event(self, workload: Workload, reason: str, message: str, *, warning: bool = True) -> None:
+        group = self.pod_group(workload)
+        pods = [pod for pod in workload.waiting[:_MOST_PODS_PER_EVENT] if pod.uid in self.cache.pods]
+        self.emit(RecordEvent(pods, workload.gang, group.uid if group else "", reason, message, warning))
+
+    # Changes of state.
 
     def move(
         self, workload: Workload, state: State, reason: str = "", message: str = "", wait: float = 0
     ) -> None:
+        """Releases whatever the new state does not hold. The new deadline is `wait` seconds from now."""
         assert state in NEXT[workload.state], (workload.state, state)
         if workload.state is State.QUEUED:
             self.queue.remove(workload)
-        if workload.state in _IN_LINE and state not in _IN_LINE:
+        if workload.state in _IN_QUEUE and state not in _IN_QUEUE:
             self.clear_nominations(workload)
         if workload.state is State.DISPATCHED and state is not State.DISPATCHED:
-            self._discount(workload)
-        if workload.state in _HOLDING and state not in _HOLDING:
-            self._let_go(workload, message)
+            self.shares.remove(self._unassumed(workload))
+        if workload.state in _RESERVING and state not in _RESERVING:
+            self._unreserve(workload, message)
         workload.state, workload.deadline = state, self.now + wait
+        workload.reason, workload.message = reason, message
         if state is State.QUEUED:
             self._enqueue(workload)
-        (
-            self.with_deadline.discard
-            if state in _IDLE and workload.partially_bound_since is None
-            else self.with_deadline.add
-        )(workload)
-        (self.in_flight.add if state in (State.DISPATCHED, State.RESERVED) else self.in_flight.discard)(
-            workload
-        )
-        self.say(workload, reason, message)
+        has_deadline = state not in _WITHOUT_DEADLINE or workload.binding.is_partial
+        (self.with_deadline.add if has_deadline else self.with_deadline.discard)(workload)
+        (self.in_flight.add if state in _IN_FLIGHT else self.in_flight.discard)(workload)
+        self.mark_status_changed(workload.key)
+
+    def select_pods(self, workload: Workload, pods: list[Pod]) -> None:
+        workload.pods = pods
+
+    def mark_partially_bound(self, workload: Workload) -> None:
+        workload.binding.set_partial(self.now)
+        self.with_deadline.add(workload)
 
     def drop(self, key: Key) -> None:
         if workload := self.workloads.pop(key, None):
-            workload.partially_bound_since = None
+            workload.binding.set_partial(None)
             if workload.state is State.BINDING:
-                workload.assumed.update(pod.uid for pod in workload.pods)
+                workload.binding.assume(pod.uid for pod in workload.pods)
             self.move(workload, State.PENDING, message="its gang has been given up")
 
-    def say(self, workload: Workload, reason: str, message: str) -> None:
-        workload.reason, workload.message = reason, message
-        self.changed.add(workload.key)
-
-    def record_event(self, workload: Workload, reason: str, message: str, *, warning: bool = True) -> None:
-        group = workload.gang and self.cache.gangs.groups.get(workload.gang)
-        pods = [pod for pod in workload.waiting[:_MOST_PODS_PER_EVENT] if pod.uid in self.cache.pods]
-        self.effects.append(
-            RecordEvent(pods, workload.gang, group.uid if group else "", reason, message, warning)
-        )
-
     def clear_nominations(self, workload: Workload) -> None:
-        self.reserved_for = None if self.reserved_for is workload else self.reserved_for
+        if self.reserved_for is workload:
+            self.reserved_for = None
         for pod in workload.pods:
             self.cache.nominate(pod.uid, None)
 
-    def count(self, pod: Pod) -> None:
-        """Towards its namespace's share, in thousandths of the largest GPU."""
-        if pod.limits and pod.uid not in self._shares and not self.options.fifo:
-            if self._gpu_size <= 1 or self._sized_at != len(self.cache.nodes):
-                self._gpu_size, self._sized_at = (
-                    int(self.cache.table.largest_gpu.max()),
-                    len(self.cache.nodes),
-                )
-            sliced = max(
-                pod.total(names.GPU_MEMORY) / self._gpu_size, pod.total(names.GPU_PERCENT) / WHOLE_PERCENT
-            )
-            share = self._shares[pod.uid] = pod.namespace, round(1000 * (sliced + pod.whole_gpus))
-            self.queue.add_share(*share)
-
-    def discount(self, uid: PodUid) -> None:
-        if share := self._shares.pop(uid, None):
-            self.queue.add_share(share[0], -share[1])
-
     def _enqueue(self, workload: Workload) -> None:
-        first = workload.pods[0]
-        # A gang that is partly bound goes before all others.
-        rank = (
-            -(2**32)
-            if workload.partially_bound_since is not None
-            else 0
-            if self.options.fifo
-            else -workload.priority
-        )
+        first, rank = workload.pods[0], 0 if self.options.fifo else -workload.priority
+        if workload.binding.is_partial:
+            rank = _BEFORE_ALL_PRIORITIES
         shape = workload.key if workload.gang or first.uid in self.cache.nominations else first.shape
         workload.position = Position(rank, first.created, workload.number)
         self.queue.add(workload, workload.position, first.namespace, shape)
 
-    def _discount(self, workload: Workload) -> list[PodUid]:
+    def _unassumed(self, workload: Workload) -> list[PodUid]:
         unbound = (pod.uid for pod in workload.pods if not self.cache.pods.get(pod.uid, pod).node)
-        for uid in (ours := [uid for uid in unbound if uid not in workload.assumed]):
-            self.discount(uid)
-        return ours
+        return [uid for uid in unbound if uid not in workload.binding.assumed]
 
-    def _let_go(self, workload: Workload, why: str) -> None:
-        for uid in self._discount(workload):
+    def _unreserve(self, workload: Workload, why: str) -> None:
+        self.shares.remove(uids := self._unassumed(workload))
+        for uid in uids:
             self.cache.release(uid)
-        if workload.held_calls:
-            self.effects.append(Refuse(sorted(workload.held_calls), why or "its gang no longer needs it"))
-            workload.held_calls.clear()
+        if held := sorted(workload.binding.held_calls):
+            self.emit(Refuse(held, why or "its gang no longer needs it"))
+            workload.binding.stop_holding(held)

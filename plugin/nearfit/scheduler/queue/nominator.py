@@ -13,7 +13,7 @@ from nearfit.scheduler.queue.manager import QueueManager
 from nearfit.scheduler.queue.preemption_plan import PreemptionPlan, plan_preemption
 from nearfit.scheduler.queue.workload import Workload
 
-_KEEP_AGAIN_SECONDS = 60
+_PLAN_AGAIN_SECONDS = 60
 # It doubles, so that in the end a unit outwaits any pod that ends at all.
 _FIRST_STALL_SECONDS = 300
 
@@ -25,27 +25,31 @@ class Nominator:
     rules: Callable[[], PreemptionRules | None]
     """None turns preemption off."""
 
-    def preempts(self, workload: Workload) -> bool:
+    def preempt(self, workload: Workload) -> bool:
         manager, cache = self.manager, self.manager.cache
         if manager.reserved_for is not workload and workload.pods[0].uid in cache.nominations:
-            if manager.now < workload.preempted + SETTLING_SECONDS or cache.is_being_freed(*workload.pods):
+            if manager.now < workload.retries.preempted_at + SETTLING_SECONDS or cache.is_being_freed(
+                *workload.pods
+            ):
                 cache.renew_nominations(workload.pods, manager.now)
                 return True
             manager.clear_nominations(workload)
-        rules = self.rules() if manager.now >= workload.may_preempt_at else None
+        rules = self.rules() if manager.now >= workload.retries.may_preempt_at else None
         if not rules or not (
-            found := plan_preemption(self.profile, cache, workload.pods, workload.rejected_nodes, rules)
+            found := plan_preemption(
+                self.profile, cache, workload.pods, workload.retries.rejected_nodes, rules
+            )
         ):
             return False
         manager.clear_nominations(workload)
         self._nominate(found.assignments, without_eviction=False)
         if found.victims:
-            workload.preempted = manager.now
+            workload.retries.note_preemption(manager.now)
             manager.stats.victims += len(found.victims)
-            manager.effects.append(Evict.for_preemptor(workload.pods[0], found.victims, cache.gangs))
+            manager.emit(Evict.for_preemptor(workload.pods[0], found.victims, cache.gangs))
         return True
 
-    def keeps(self, workload: Workload) -> bool:
+    def reserve_as_pods_end(self, workload: Workload) -> bool:
         """For one unit at a time, so that two can never each keep a part of what both need."""
         manager, other = self.manager, self.manager.reserved_for
         has_waited = manager.now - max(pod.created for pod in workload.pods) >= manager.options.reserve_after
@@ -53,9 +57,9 @@ class Nominator:
         if (
             has_waited
             and (other in (None, workload) or outranks)
-            and manager.now >= workload.kept + _KEEP_AGAIN_SECONDS
+            and manager.now >= workload.capacity_wait.planned_at + _PLAN_AGAIN_SECONDS
         ):
-            workload.kept, found = manager.now, self._nearest(workload)
+            workload.capacity_wait.planned_at, found = manager.now, self._nearest(workload)
             if other and (found or other is workload):
                 manager.clear_nominations(other)
             if found:
@@ -65,9 +69,9 @@ class Nominator:
 
     def _nearest(self, workload: Workload) -> PreemptionPlan | None:
         """If none of the pods that it waits for ends, it gives others a turn, and then tries other nodes."""
-        manager, wait = self.manager, workload.wait
+        manager, wait = self.manager, workload.capacity_wait
         avoided = {
-            pod.shape: wait.stalled_on | workload.rejected_nodes.get(pod.shape, set())
+            pod.shape: wait.stalled_on | workload.retries.rejected_nodes.get(pod.shape, set())
             for pod in workload.pods
         }
         rules = PreemptionRules(manager.now, only_waits=True)
@@ -75,7 +79,7 @@ class Nominator:
         if not found and wait.stalled_on:
             wait.stalled_on = set()
             found = plan_preemption(
-                self.profile, manager.cache, workload.pods, workload.rejected_nodes, rules
+                self.profile, manager.cache, workload.pods, workload.retries.rejected_nodes, rules
             )
         awaited = {pod.uid for pod in found.victims} if found else set()
         if awaited != wait.awaited:

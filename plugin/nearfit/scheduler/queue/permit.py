@@ -13,12 +13,6 @@ from nearfit.scheduler.queue.bind_marker import bind_effect
 from nearfit.scheduler.queue.manager import QueueManager
 from nearfit.scheduler.queue.workload import State, Workload
 
-_SHORTEST_REST, _LONGEST_REST = 2, 120
-# What made kube-scheduler turn a node down may pass.
-_SHUN_SECONDS = 15
-# Pods that were ended for a gang that then could not start were ended in vain.
-_SPARE_SECONDS = 600
-
 
 class Verdict(NamedTuple):
     node: str = ""
@@ -32,9 +26,8 @@ class Permit:
 
     def waits_for_gang(self, pod: Pod) -> bool:
         """Whether it goes only with its gang."""
-        return pod.scheduler in self.manager.options.schedulers and self.manager.cache.gangs.waits_for_gang(
-            pod
-        )
+        is_ours = pod.scheduler in self.manager.options.schedulers
+        return is_ours and self.manager.cache.gangs.waits_for_gang(pod)
 
     def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None:
         """None for a pod that the extender should place by itself."""
@@ -42,10 +35,10 @@ class Permit:
         if pod.gang and self.waits_for_gang(pod):
             workload = manager.workloads.get(pod.gang)
             if workload and workload.state is State.RESERVED and self._is_awaited(workload, pod.uid):
-                return self._member(workload, pod, offered)
+                return self._filter_member(workload, pod, offered)
             return Verdict(refusal=self.reason(pod.gang))
         if (workload := manager.workloads.get(pod.uid)) and workload.state is State.RESERVED:
-            workload.assumed.add(pod.uid)
+            workload.binding.assume([pod.uid])
             manager.move(workload, State.BINDING, wait=RESERVED_SECONDS)
             planned = manager.cache.confirm(pod.uid, manager.now + RESERVED_SECONDS)
             if planned and planned.node in offered and pod.limits and not pod.has_preferences:
@@ -61,13 +54,13 @@ class Permit:
     def _is_awaited(self, workload: Workload, uid: PodUid) -> bool:
         return (
             uid in self.manager.cache.reservations
-            and uid not in workload.assumed
+            and uid not in workload.binding.assumed
             and any(p.uid == uid for p in workload.pods)
         )
 
-    def _member(self, workload: Workload, pod: Pod, offered: Collection[str]) -> Verdict:
+    def _filter_member(self, workload: Workload, pod: Pod, offered: Collection[str]) -> Verdict:
         cache, expires = self.manager.cache, self.manager.now + BOUND_SECONDS
-        workload.held_calls.discard(pod.uid)
+        workload.binding.stop_holding([pod.uid])
         intended = cache.reservations[pod.uid].pod.node
         if intended in offered and cache.confirm(pod.uid, expires):
             return Verdict(intended)
@@ -75,14 +68,14 @@ class Permit:
         with cache.snapshot_for(pod) as table:
             cycle, choice = SchedulingCycle(self.profile, pod, table, cache.histogram), None
             if not cycle.status.failed:
-                feasible = cycle.filter(table.mask([table.columns[n] for n in offered if n in table.columns]))
-                beside = table.mask([table.columns[n] for n in self._nodes(workload) if n in table.columns])
+                feasible = cycle.filter(table.named(offered))
+                beside = table.named(self._nodes(workload))
                 choice = cycle.choice(feasible & beside) or cycle.choice(feasible)
         if choice:
             cache.reserve(pod, node := table.info(choice.column).node.name, choice.allocation, expires)
             return Verdict(node)
         if intended not in offered:
-            workload.rejected_nodes.setdefault(pod.shape, set()).add(intended)
+            workload.retries.reject(pod, intended)
         self._fail(
             workload, "MemberRefused", f"{pod.name} cannot go to {intended} after all, and fits nowhere else"
         )
@@ -102,15 +95,16 @@ class Permit:
         )
         if not workload or not is_open or manager.cache.reservations[pod.uid].pod.node != node:
             raise NearfitError(self.reason(gang))
-        workload.held_calls.add(pod.uid)
+        workload.binding.hold(pod.uid)
         self.advance(workload)
 
     def advance(self, workload: Workload) -> None:
         """For a gang that is reserved: bind it if all have come, and give up if that has taken too long."""
         manager = self.manager
+        assert workload.gang
         ready = {pod.uid for pod in workload.waiting}
         left = [pod for pod in workload.pods if pod.uid in ready]
-        if missing := [pod for pod in left if pod.uid not in workload.held_calls]:
+        if missing := [pod for pod in left if pod.uid not in workload.binding.held_calls]:
             if manager.now >= workload.deadline:
                 late = f"{len(missing)} of its {len(workload.pods)} pods, such as {missing[0].name}"
                 self._fail(
@@ -118,7 +112,7 @@ class Permit:
                     "GangTimedOut",
                     f"kube-scheduler did not pass {late}, in {manager.timeout(workload):g} s",
                 )
-        elif len(left) < (manager.cache.gangs.missing_members(workload.key, workload.assumed) or 0):  # type: ignore[arg-type]
+        elif len(left) < (manager.cache.gangs.missing_members(workload.gang, workload.binding.assumed) or 0):
             self._fail(workload, "GangChanged", "it now needs more pods than have room")
         else:
             self._bind(workload, left)
@@ -132,18 +126,17 @@ class Permit:
         if len(planned) < len(pods):
             self._fail(workload, "PlanStale", "a node gave some of its room to another pod")
             return
-        workload.partially_bound_since = (
-            manager.now if workload.partially_bound_since is None else workload.partially_bound_since
-        )
-        workload.held_calls -= {pod.uid for pod in pods}
+        if not workload.binding.is_partial:
+            manager.mark_partially_bound(workload)
+        workload.binding.stop_holding(pod.uid for pod in pods)
         manager.move(workload, State.BINDING, "Binding", "it is being bound", workload.deadline - manager.now)
-        manager.effects.append(bind_effect(workload.gang, planned))
+        manager.emit(bind_effect(workload.gang, planned))
 
-    def bound(self, gang: GangName, written: Collection[PodUid], error: str) -> None:
+    def on_bound(self, gang: GangName, written: Collection[PodUid], error: str) -> None:
         """After an error the rest keep their room, and kube-scheduler brings them again."""
         manager = self.manager
         if (workload := manager.workloads.get(gang)) and workload.state is State.BINDING:
-            workload.assumed.update(written)
+            workload.binding.assume(written)
             if error:
                 manager.move(
                     workload,
@@ -153,7 +146,7 @@ class Permit:
                     workload.deadline - manager.now,
                 )
             else:
-                workload.partially_bound_since = None
+                workload.binding.set_partial(None)
                 manager.move(workload, State.RUNNING)
                 manager.record_event(
                     workload,
@@ -161,17 +154,11 @@ class Permit:
                     f"its {len(workload.pods)} pods were bound together",
                     warning=False,
                 )
-            manager.dirty[gang] = None
+            manager.mark_dirty(gang)
 
     def _fail(self, workload: Workload, reason: str, cause: str) -> None:
-        rest = (
-            _SHORTEST_REST * 2 ** min(workload.attempts, 10) if workload.partially_bound_since is None else 0
-        )
-        workload.attempts += 1
-        workload.rejected_until = self.manager.now + min(rest, _LONGEST_REST) + _SHUN_SECONDS
-        if workload.preempted >= workload.may_preempt_at:
-            workload.may_preempt_at = self.manager.now + _SPARE_SECONDS * 2 ** min(workload.attempts - 1, 6)
+        backoff = workload.retries.note_failure(self.manager.now, retry_at_once=workload.binding.is_partial)
         self.manager.stats.failures[reason] += 1
         message = f"{cause}. Its room was freed, and it will be tried again"
-        self.manager.move(workload, State.BACKOFF, reason, message, min(rest, _LONGEST_REST))
+        self.manager.move(workload, State.BACKOFF, reason, message, backoff)
         self.manager.record_event(workload, reason, message)

@@ -51,7 +51,7 @@ def _enqueue(manager: QueueManager, workload: Workload, count: int) -> None:
     is_same = [(pod.uid, pod.shape) for pod in pods] == [(pod.uid, pod.shape) for pod in workload.pods]
     if not is_same:
         manager.clear_nominations(workload)
-    workload.pods = pods
+    manager.select_pods(workload, pods)
     if not is_same or workload.state not in (State.QUEUED, State.DISPATCHED):
         manager.move(workload, State.QUEUED)
     elif workload.state is State.QUEUED and workload.gang:
@@ -61,52 +61,58 @@ def _enqueue(manager: QueueManager, workload: Workload, count: int) -> None:
 
 def _reconcile_gang(manager: QueueManager, gang: GangName) -> None:
     cache, members = manager.cache, manager.cache.gangs.of(gang)
-    manager.changed.add(gang)
+    manager.mark_status_changed(gang)
     marked = [pod for pod in members if pod.node and pod.annotations.get(names.ENDING) == pod.uid]
     if not marked and not any(pod.scheduler in manager.options.schedulers for pod in members):
         manager.drop(gang)
         return
     workload = manager.workload(gang)
+    workload.pod_group, binding = manager.pod_group(workload), workload.binding
     if workload.state is State.BINDING:
         return
-    workload.assumed &= cache.reservations.keys()
-    bound = [pod for pod in members if pod.node or pod.uid in workload.assumed]
-    unbound = [pod for pod in members if not pod.node and pod.uid not in workload.assumed]
+
+    binding.forget_assumed(unless_in=cache.reservations)
+    bound = [pod for pod in members if pod.node or pod.uid in binding.assumed]
+    unbound = [pod for pod in members if not pod.node and pod.uid not in binding.assumed]
     workload.waiting = sorted(
         (pod for pod in unbound if pod.scheduler in manager.options.schedulers and not _other_gates(pod)),
         key=lambda pod: (pod.created, pod.name),
     )
-    missing_members = cache.gangs.missing_members(gang, workload.assumed)
-    if missing_members == 0:
-        workload.partially_bound_since = None
-    is_overdue = missing_members != 0 and _note_partial_binding(manager, workload, bound, unbound)
+    missing = cache.gangs.missing_members(gang, binding.assumed)
+    if missing == 0:
+        binding.set_partial(None)
+    is_overdue = missing != 0 and _note_partial_binding(manager, workload, bound, unbound)
     was_complete, workload.is_complete = workload.is_complete, cache.gangs.missing_members(gang) == 0
-    workload.eviction_attempts = workload.eviction_attempts if workload.state is State.EVICTING else 0
+    if workload.state is not State.EVICTING:
+        workload.eviction_attempts = 0
+
     if (
         marked
         and workload.eviction_attempts >= _MOST_EVICTION_ATTEMPTS
-        and (missing_members == 0 or workload.partially_bound_since is not None)
+        and (missing == 0 or binding.is_partial)
     ):
-        # Evictions are being refused, and it may yet run whole.
-        manager.effects += map(Unmark, marked)
-        workload.partially_bound_since = None if missing_members == 0 else manager.now
+        # The evictions are being refused, and the gang can still run with all its members.
+        manager.emit(*map(Unmark, marked))
+        binding.set_partial(None if missing == 0 else manager.now)
         manager.move(workload, State.PENDING)
     elif marked or is_overdue:
         _evict(manager, workload, bound, marked)
-    elif missing_members == 0 or not unbound:
+    elif missing == 0 or not unbound:
         _check_members(manager, workload)
-        workload.attempts, workload.rejected_nodes = 0, {}
+        workload.retries.note_success()
         if workload.state is not State.RUNNING:
+            # Its spare members can be scheduled from here on, so the requeuer must look at them.
             cache.changed.update(pod.node for pod in bound)
         manager.move(workload, State.RUNNING)
     else:
         _check_members(manager, workload)
-        if error := _blocker(manager, gang, missing_members, len(workload.waiting), len(unbound)):
+        if blocker := _blocker(manager, gang, missing, len(workload.waiting), len(unbound)):
             workload.waiting = workload.waiting or unbound
-            manager.move(workload, State.PENDING, *error)
+            manager.move(workload, State.PENDING, *blocker)
         else:
-            _enqueue(manager, workload, missing_members or 0)
-    # Members beyond the minimum go one by one, once it is whole.
+            _enqueue(manager, workload, missing or 0)
+
+    # While the gang is complete, each member beyond the minimum is a workload of its own.
     for pod in unbound if was_complete != workload.is_complete else ():
         if names.GATE in pod.gates:
             _reconcile_pod(manager, pod.uid)
@@ -136,7 +142,9 @@ def _check_members(manager: QueueManager, workload: Workload) -> None:
     members = manager.cache.gangs[workload.gang].pods
     if workload.state in (State.PENDING, State.RUNNING, State.EVICTING):
         return
-    if gone := [pod for pod in workload.pods if pod.uid not in members and pod.uid not in workload.assumed]:
+    if gone := [
+        pod for pod in workload.pods if pod.uid not in members and pod.uid not in workload.binding.assumed
+    ]:
         message = f"its member {quote(gone[0].name)} went before the gang had started"
         manager.record_event(workload, "MemberDeleted", message)
         manager.move(workload, State.PENDING, "MemberDeleted", message)
@@ -146,31 +154,27 @@ def _note_partial_binding(
     manager: QueueManager, workload: Workload, bound: list[Pod], unbound: list[Pod]
 ) -> bool:
     """Whether it has been partly bound too long. One that was whole and lost a pod is its owner's affair."""
+    binding = workload.binding
     if not bound and workload.state is not State.RESERVED:
-        workload.partially_bound_since = None
-    elif workload.partially_bound_since is None and unbound_marked(bound, unbound):
-        workload.partially_bound_since = manager.now
-        manager.with_deadline.add(workload)
-    return (
-        bool(bound)
-        and workload.partially_bound_since is not None
-        and manager.now >= workload.partially_bound_since + 2 * manager.timeout(workload)
-    )
+        binding.set_partial(None)
+    elif not binding.is_partial and unbound_marked(bound, unbound):
+        manager.mark_partially_bound(workload)
+    since = binding.partially_bound_since
+    return bool(bound) and since is not None and manager.now >= since + 2 * manager.timeout(workload)
 
 
 def _evict(manager: QueueManager, workload: Workload, bound: list[Pod], marked: list[Pod]) -> None:
     if workload.state is State.EVICTING and manager.now < workload.deadline:
         return
     workload.eviction_attempts += 1
-    reason = "RolledBack" if workload.partially_bound_since is not None else "GangEnded"
-    message = "its bound pods are being evicted, since " + (
-        "the rest could not be bound"
-        if workload.partially_bound_since is not None
-        else "it cannot stay whole"
-    )
+    if workload.binding.is_partial:
+        reason, cause = "RolledBack", "the rest could not be bound"
+    else:
+        reason, cause = "GangEnded", "it cannot stay whole"
+    message = f"its bound pods are being evicted, since {cause}"
     # Whoever marked it is most likely still at work.
     if not marked or workload.state is State.EVICTING:
-        manager.effects.append(Evict(bound, marked[:1] or bound[:1], reason, message))
+        manager.emit(Evict(bound, marked[:1] or bound[:1], reason, message))
     if not marked and workload.state is not State.EVICTING:
         manager.record_event(workload, reason, message)
     manager.move(workload, State.EVICTING, reason, message, _EVICT_AGAIN_SECONDS)

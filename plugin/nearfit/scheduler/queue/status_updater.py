@@ -20,10 +20,14 @@ class StatusUpdater:
     _due: set[Key] = field(default_factory=set)
     _recorded: dict[Key, tuple[str, str, float]] = field(default_factory=dict)
     _written: dict[GangName, tuple[str, dict[str, str | int], float] | None] = field(default_factory=dict)
+    _updated_at: float = 0
 
     def update(self) -> None:
         """Once a second. It tells of what had changed by the call before."""
-        due, self._due, self.manager.changed = self._due, self.manager.changed, set()
+        if self.manager.now - self._updated_at < 1:
+            return
+        self._updated_at = self.manager.now
+        due, self._due = self._due, self.manager.take_status_changes()
         for key in due:
             self._post(key)
             if isinstance(key, GangName):
@@ -31,7 +35,7 @@ class StatusUpdater:
 
     def retry(self, gang: GangName) -> None:
         self._written[gang] = None
-        self.manager.changed.add(gang)
+        self.manager.mark_status_changed(gang)
 
     def _post(self, key: Key) -> None:
         manager = self.manager
@@ -57,16 +61,12 @@ class StatusUpdater:
         running, done = sum(pod.running for pod in gangs.of(gang)), len(gangs[gang].succeeded)
         if workload is None:
             phase = "Finished" if done >= group.min_member else "Pending"
-        elif workload.state is State.RUNNING:
-            phase = (
-                "Running"
-                if running + done >= group.min_member
-                else "Scheduling"
-                if not gangs.missing_members(gang)
-                else "Pending"
-            )
-        else:
+        elif workload.state is not State.RUNNING:
             phase = "Scheduling" if workload.state in (State.RESERVED, State.BINDING) else "Pending"
+        elif running + done >= group.min_member:
+            phase = "Running"
+        else:
+            phase = "Pending" if gangs.missing_members(gang) else "Scheduling"
         summary = {
             "reason": workload.reason if workload else "",
             "message": workload.message if workload else "",
@@ -79,6 +79,6 @@ class StatusUpdater:
             or (before != status and manager.now - at >= _REWRITE_SECONDS)
         ):
             self._written[gang] = group.uid, status, manager.now
-            manager.effects.append(SetStatus(gang, status))
+            manager.emit(SetStatus(gang, status))
         elif before != status:
-            manager.changed.add(gang)
+            manager.mark_status_changed(gang)
