@@ -20,7 +20,7 @@ _WHAT = "setting and enforcing a cap"
 
 
 def _has_caps(handle: Handle, root: Path) -> bool:
-    """Any user may read a cap."""
+    """Reading a cap needs no privileges."""
     try:
         pynvml.nvmlDeviceGetMemoryLimits_v1(handle, pynvml.c_nvmlGetMemoryLimits_v1_t(os.fsencode(root)))
     except Error as error:

@@ -31,7 +31,7 @@ from nearfit.model.errors import NearfitError
 from nearfit.runtime.tasks import TaskRunner
 
 _DIFFERS, _UNFINISHED = 1, 2
-# Each stage's processes, with their MiB. The idle one stays throughout.
+# These are each stage's processes, with their memory in MiB. The idle one runs in every stage.
 _STAGES = {
     "An idle process": {"idle": 512},
     "One busy process": {"busy": 1024},
@@ -70,7 +70,7 @@ class Check:
                 load = loads[pod] = self._loads.start(mib, "idle" if pod == "idle" else "busy")
                 if load.listed_pid is not None:
                     self._exporter.add_pod(pod, load.listed_pid)
-            # The exporter must see the processes, and their means must rest on more than a few ticks.
+            # The exporter must see the processes, and take enough samples for their means to be reliable.
             time.sleep(max(3, seconds / 3))
             samples = [self._sample(title) for _ in range(seconds if len(loads) > 1 else 3)]
             if "busy" in loads:
@@ -125,7 +125,7 @@ def main(gpu: int, seconds: int, timeout: int, cgroup_root: Path, output: Path) 
         except Exception:
             outcome.append(traceback.format_exc())
 
-    # Any call into the driver can hang, so the check has a thread of its own, and this one leaves without it.
+    # Any call into the driver can hang, so the check runs on a thread that the process can exit without.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     (tasks := TaskRunner()).start("check", run)
     try:

@@ -1,4 +1,4 @@
-"""What must agree in each stage. A figure is the median of the stage's samples, or a rate over them."""
+"""The figures that must agree in each stage. Each is the median of the samples, or a rate over them."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ _PROFILED = ("GR_ENGINE_ACTIVE", "PIPE_TENSOR_ACTIVE", "DRAM_ACTIVE", "PCIE_TX_B
 class Sample(NamedTuple):
     device: dict[str, float | None]
     processes: dict[int, float | None]
-    """These two are nvidia-smi's."""
+    """This field and the one before it come from nvidia-smi."""
     ours: Scrape
 
 
@@ -90,7 +90,7 @@ def compare_pods(report: Report, samples: Sequence[Sample], loads: Mapping[str, 
 
 
 def compare_pids(report: Report, load: Load) -> None:
-    """The pods above are simulated. This is the step that they leave out: from the driver's PID to /proc."""
+    """Checks that the driver's PID leads to the right entry in /proc, which the simulated pods skip."""
     what = "attribution through /proc"
     if load.listed_pid is None:
         report.skip(what, "the driver does not list the process")

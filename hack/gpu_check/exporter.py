@@ -18,7 +18,7 @@ class Scrape(NamedTuple):
 
     at: float
     values: dict[tuple[str, str], float]
-    """By the metric's name and the pod's, which is empty for the GPU's own."""
+    """The values by metric name and pod name. The pod name is empty for the GPU's own series."""
     failing: dict[str, str]
 
     def get(self, name: str, pod: str = "", scale: float = 1) -> float | None:

@@ -16,7 +16,7 @@ _LOOKS = 5
 class Load(NamedTuple):
     child: subprocess.Popen[str]
     listed_pid: int | None
-    """In another PID namespace it is not the child's own. None if the driver's list does not show it."""
+    """The PID that the driver reports, or None. In another PID namespace, it differs from the child's."""
 
 
 class Loads:

@@ -1,4 +1,4 @@
-"""NVML's raw replies: recording them beneath pynvml, and giving them back to it with no driver.
+"""Records NVML's raw replies beneath pynvml, and replays them to pynvml without a driver.
 
 docs/gpu-check.md describes the file.
 """
@@ -38,7 +38,7 @@ def _describe(argument: Any) -> Any:
 
 
 def _intercept(answer: Callable[[str], Any]) -> contextlib.AbstractContextManager[Any]:
-    """pynvml looks up every function through this one. The text of an error is no reply of the driver's."""
+    """Intercepts pynvml's function lookup. The text of an error is not a reply to record."""
     real = pynvml._nvmlGetFunctionPointer
     return mock.patch.object(
         pynvml, "_nvmlGetFunctionPointer", lambda name: (real if name == "nvmlErrorString" else answer)(name)
@@ -81,7 +81,7 @@ class Recorder:
 
 
 def _question(name: str, described: list[Any]) -> tuple[Any, ...]:
-    """What tells one call from another. A buffer may hold addresses, so as a rule only its size counts."""
+    """Identifies a call. A buffer may hold addresses, so usually only its size counts."""
     if name == "nvmlDeviceGetProcessUtilization":
         described = described[:-1]  # The time of day.
     part = "in" if name == "nvmlDeviceGetFieldValues" else "size"
@@ -89,7 +89,10 @@ def _question(name: str, described: list[Any]) -> tuple[Any, ...]:
 
 
 class Player:
-    """A question gets a step's replies to it in order, and then the last one again, in later steps too."""
+    """Answers a call with the step's replies in order.
+
+    After that it repeats the last reply, in later steps too.
+    """
 
     def __init__(self) -> None:
         self._replies: dict[tuple[Any, ...], deque[Call]] = {}

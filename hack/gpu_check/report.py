@@ -7,7 +7,7 @@ from typing import TextIO
 
 
 def median(values: Iterable[float | None]) -> float | None:
-    """None unless most of the values are known."""
+    """Returns None unless most of the values are known."""
     values = list(values)
     known = [value for value in values if value is not None]
     return statistics.median(known) if 2 * len(known) > len(values) else None

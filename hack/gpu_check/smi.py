@@ -11,7 +11,7 @@ class Field(NamedTuple):
     ours: str
     """The metric's name after `nearfit_gpu_`."""
     scale: float
-    """Our units in one of nvidia-smi's."""
+    """The number of nearfit's units in one of nvidia-smi's."""
     allowed: float
     """The difference allowed, in nvidia-smi's unit."""
 
@@ -48,7 +48,7 @@ def _number(text: str) -> float | None:
 
 
 def identify(index: int) -> list[str]:
-    """The GPU's UUID and name, and the driver's version."""
+    """Returns the GPU's UUID and name, and the driver's version."""
     return _ask(str(index), "--query-gpu=uuid,name,driver_version")[0]
 
 
@@ -57,6 +57,6 @@ def device(uuid: str) -> dict[str, float | None]:
 
 
 def processes(uuid: str) -> dict[int, float | None]:
-    """MiB by PID."""
+    """Returns each process's GPU memory in MiB, by PID."""
     listed = _ask(uuid, "--query-compute-apps=pid,used_memory")
     return {int(pid): _number(mib) for pid, mib in listed if pid.isdigit()}

@@ -1,4 +1,4 @@
-"""Each test breaks one thing on a sound node. tests/cluster runs it against the real runtime and kubelet."""
+"""Each test breaks one thing on a healthy node. tests/cluster runs doctor with a real runtime and kubelet."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Recordings of NVML's raw replies, read by today's code. Each one's first line says where it came from."""
+"""Replays recordings of NVML's raw replies. The first line of each says where it came from."""
 
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def test_profiling_values_and_the_cap_are_replayed_too(recording):
 
 
 def test_process_entries_of_another_size_are_noticed(recording):
-    """As early R535 drivers wrote them: 32 bytes in place of 24."""
+    """Early R535 drivers wrote entries of 32 bytes instead of 24."""
     for call in calls(recording, "nvmlDeviceGetComputeRunningProcesses"):
         if entries := call["args"][2]:
             raw = bytes.fromhex(entries["out"])

@@ -1,4 +1,4 @@
-"""What the real call makes of odd processes and nodes. tests/vm has the pages that move."""
+"""The real system call, with ended processes and absent nodes. tests/vm checks that pages move."""
 
 import os
 import subprocess

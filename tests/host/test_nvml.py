@@ -33,7 +33,7 @@ def probe(standin, monkeypatch, tasks):
 def probes():
     found = []
     for child in psutil.Process().children():
-        # One may end while it is being looked at.
+        # A child may end while it is being inspected.
         with contextlib.suppress(psutil.NoSuchProcess):
             if child.status() != "zombie" and "probe" in str(child.cmdline()):
                 found.append(child.pid)
@@ -148,6 +148,6 @@ def test_a_probe_that_reads_some_gpus_is_replaced_only_by_one_that_reads_more(pr
     eventually(lambda: trials.update(set(probes()) - {first}) or len(trials) >= 2)
     assert first in probes()
 
-    # A new process finds the GPU well, as after a reset that leaves the old handles dead.
+    # A new process finds the GPU healthy, as it would after a reset that invalidates the old handles.
     monkeypatch.setenv("NVML_STANDIN_FILE", str(healthy))
     eventually(lambda: first not in probes() and not source.readings[uuid(1)].fault)

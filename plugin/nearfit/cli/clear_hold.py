@@ -1,4 +1,4 @@
-"""`nearfit clear-hold`: return a GPU to service once it has been reset."""
+"""`nearfit clear-hold` returns a GPU to service once it has been reset."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def clear_hold(state_dir: Path, name: str) -> None:
 
 
 def _ask_for_held_gpu(state_dir: Path, name: str, held: list[GpuUuid]) -> GpuUuid:
-    """Indexes can change, so only the running process knows which GPU one means."""
+    """Looks up the GPU in the running process, because the meaning of an index can change."""
     top = fetch_top(state_dir)
     if top is None:
         fix = f"Name a held GPU by its UUID: {', '.join(held)}." if held else "Check --state-dir."

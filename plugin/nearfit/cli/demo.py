@@ -1,4 +1,4 @@
-"""What the demo does and says."""
+"""`nearfit demo` runs the real plugin on a simulated host, and explains each step."""
 
 import contextlib
 import re
@@ -38,7 +38,7 @@ _PODS = {
     "finetune": {names.GPU_MEMORY: 60, names.GPU_PERCENT: 60, names.NUMA_MEMORY: 40},
     "too-big": {names.GPU_MEMORY: 50},
 }
-# How much of its slice each pretends to use, in percent.
+# This is the percentage of its slice that each pod appears to use.
 _USE_PERCENT = {"notebook": 190, "inference": 90, "training": 85, "finetune": 0}
 _SERIES = r'^(nearfit_container_gpu_memory_used_bytes)\{.*,(pod="\w+").*(gpu="\d+").*\} (\d+)$'
 _LONGEST_TEMP_DIR = 32
@@ -83,7 +83,7 @@ class _Demo:
             amounts = (f"{r.removeprefix(names.PREFIX)}: {amount}" for r, amount in limits.items())
             self._say(f"{name} ({', '.join(amounts)})")
             if name not in _USE_PERCENT:
-                # So that the refusal always counts what the notebook takes beyond its slice.
+                # Wait until the notebook's use beyond its slice is seen, so that the refusal mentions it.
                 _wait(lambda: any(gpu.unbooked_bytes for gpu in self._report().gpus))
             self._say(self._run_pod(name, limits), indent=6)
 

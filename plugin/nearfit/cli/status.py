@@ -1,4 +1,4 @@
-"""`nearfit status`: ask the running plugin, or failing that read its checkpoint."""
+"""`nearfit status` asks the running plugin for its state, or else reads the plugin's checkpoint."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A node's books for the terminal, within 80 columns."""
+"""Prints a node's state as tables that fit in 80 columns."""
 
 import math
 import sys
@@ -17,7 +17,7 @@ _BAR = 20
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Names and reasons come from users, so they carry neither markup nor control characters."""
+    """Escapes control characters and disables markup, because names and reasons come from users."""
     shown = printable(text)
     encoding = sys.stdout.encoding or "utf-8"
     return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
@@ -52,7 +52,7 @@ def blocks_for(console: Console) -> str:
 
 
 def bar(part: float, whole: float, blocks: str, width: int = _BAR, colour: str = "cyan") -> Text:
-    """Never empty while there is something in it, nor full while there is room."""
+    """Draws a bar that is empty only if nothing is used, and full only if nothing is left."""
     filled = 0 if not part else width if part >= whole else min(width - 1, math.ceil(part * width / whole))
     return Text.assemble((blocks[0] * filled, colour), (blocks[1] * (width - filled), "dim"))
 

@@ -1,4 +1,4 @@
-"""The YAML config file, read as the same text that a flag would have carried."""
+"""Reads the YAML config file, and turns each value into the text that its flag would take."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +28,7 @@ def read_config(path: Path) -> dict[str, str]:
 
 
 class _Reader:
-    """Works on the parser's events, so that it can stop before a deep or self-repeating file is built."""
+    """Reads the parser's events, so that it can stop before deep nesting or aliases use up memory."""
 
     def __init__(self, content: bytes) -> None:
         self._events: Iterator[yaml.Event] = yaml.parse(

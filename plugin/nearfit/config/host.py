@@ -1,4 +1,4 @@
-"""Where the host's files are, and how its GPUs are read."""
+"""The settings for the host's directories, its container runtime and its GPUs."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Katalyst's file of extra control knobs."""
+"""Reads Katalyst's file of extra control knobs."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from nearfit.config.reading import read_small
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.qrm import Knob, Level
 
-# Those of the runtime's LinuxContainerResources that the kubelet can set from text. It fails a pod on others.
+# These are the fields of LinuxContainerResources that the kubelet can set from text. It fails a pod whose
+# allocation names any other.
 _OCI_PROPERTIES = (
     *("CpuPeriod", "CpuQuota", "CpuShares", "CpusetCpus"),
     *("MemoryLimitInBytes", "MemorySwapLimitInBytes", "OomScoreAdj"),
@@ -51,7 +52,7 @@ class KnobRule(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def is_safe(knob: Knob) -> bool:
-    """Whether its names stay inside a cgroup's directory, and move no process."""
+    """Whether the knob's files are inside the cgroup's directory, and cannot move a process."""
     names_ok = all(
         _FILE_NAME.fullmatch(name) and not name.startswith("cgroup.") for name in knob.files.values() if name
     )

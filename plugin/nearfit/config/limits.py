@@ -11,7 +11,7 @@ from nearfit.config.options import Option, switch
 
 @dataclass(frozen=True)
 class LimitSettings(HostSettings):
-    """The driver's cap, the watchdog and MPS."""
+    """The settings of the driver's cap, the watchdog and MPS."""
 
     driver_limits: Annotated[bool, switch("true", "Cap each slice's memory in the driver, where it can.")]
     overrun_grace: Annotated[

@@ -15,7 +15,7 @@ from nearfit.config.qrm import QrmSettings
 
 @dataclass(frozen=True)
 class ManagerSettings(HostSettings):
-    """The resource manager."""
+    """The settings of the resource manager."""
 
     reboot_grace: Annotated[
         float,
@@ -48,7 +48,7 @@ class ControllerSettings:
 class NodeSettings(
     ManagerSettings, ControllerSettings, DeliverySettings, LimitSettings, QrmSettings, ExporterSettings
 ):
-    """All of them. One config file serves the node, the exporter and the commands that inspect them."""
+    """All the settings. One config file serves the node, the exporter and the commands that inspect them."""
 
     apis: Annotated[
         frozenset[str],

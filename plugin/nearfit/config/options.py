@@ -33,7 +33,7 @@ def switch(default: str, help: str) -> Option:
 
 
 def options_of(kind: type) -> Mapping[str, Option]:
-    """Those of a settings class and its bases, by flag."""
+    """Returns the options of a settings class and its bases, by flag name."""
     return {field.name.replace("_", "-"): get_args(field.type)[1] for field in fields(kind)}
 
 

@@ -12,7 +12,7 @@ from nearfit.config.options import Option, switch
 
 @dataclass(frozen=True)
 class QrmSettings(HostSettings):
-    """Their names follow Katalyst's flags."""
+    """These settings are named after Katalyst's flags."""
 
     qrm_socket_dir: Annotated[
         Path | None,

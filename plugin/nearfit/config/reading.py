@@ -1,4 +1,4 @@
-"""Reading a file that the user names, within a limit."""
+"""Reads a file that the user names, up to a size limit."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Parsers for the values of settings. Each says what is wrong and shows a right one."""
+"""Parsers for the values of settings. Each error says what is wrong and shows a valid value."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def switch(text: str) -> bool:
 
 
 def label_keys(text: str) -> Mapping[str, str]:
-    """Pod label keys, each with the name of the metric label that carries it."""
+    """Maps each pod label key to the name of the metric label that exports it."""
     found: dict[str, str] = {}
     for key in dict.fromkeys(_items(text)):
         if not re.fullmatch(_KEY, key):
@@ -133,7 +133,7 @@ def optional_path(text: str) -> Path | None:
 def path(text: str) -> Path:
     if not text or "\0" in text:
         raise NearfitError(f"{quote(text)} is not a path. Name a directory.")
-    # File names are bytes. In a locale that cannot spell this one, the config file's UTF-8 is what was meant.
+    # File names are bytes. If the locale cannot encode this name, its UTF-8 bytes are used.
     if sys.getfilesystemencoding() == "ascii":
         text = os.fsdecode(text.encode(errors="surrogateescape"))
     return Path(text).absolute()
@@ -160,7 +160,7 @@ def address(text: str) -> Address:
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Host memory kept back on each NUMA node."""
+    """The host memory that is reserved on each NUMA node."""
 
     default: int = 0
     by_node: Mapping[NumaId, int] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""The machine: NVML, sysfs, procfs, cgroups and CDI files."""
+"""Access to the host: NVML, sysfs, procfs, cgroups and CDI files."""

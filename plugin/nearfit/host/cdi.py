@@ -1,4 +1,4 @@
-"""CDI spec files: writing ours, and reading those of other programs."""
+"""Writes nearfit's CDI specs, and reads those of other programs."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ from nearfit.model.errors import NearfitError
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 GPU_UUIDS = "NEARFIT_GPU_UUIDS"
 OUR_PREFIX = "nearfit-"
-# The oldest that allows a name to start with a digit; containerd 1.7 knows no newer one at first.
+# This is the oldest CDI version that lets a name start with a digit. Early releases of containerd 1.7 know no
+# newer one.
 OLDEST_VERSION = "0.5.0"
 
 Edits = dict[str, Any]
@@ -51,7 +52,7 @@ class _Hook(msgspec.Struct):
 
 
 class _Shape(msgspec.Struct, rename="camel"):
-    """What we read of a set of edits. The rest is copied as it is."""
+    """The fields of container edits that nearfit reads. Other fields are copied unchanged."""
 
     env: list[str] | None = None
     device_nodes: list[_DeviceNode] | None = None
@@ -64,7 +65,7 @@ def environment(edits: Edits) -> dict[str, str]:
 
 
 def merge(parts: Iterable[Edits], env: Mapping[str, str]) -> Edits:
-    """One set of edits with no repeats, in which `env` has the last word."""
+    """Combines container edits without duplicates. Variables in `env` override those of the parts."""
     merged: Edits = {}
     variables: dict[str, str] = {}
     for part in parts:
@@ -110,14 +111,14 @@ class OtherSpecs:
         self._cache: dict[Path, tuple[tuple[int, int], Spec | NearfitError]] = {}
 
     def of_kind(self, kind: str) -> dict[Path, Spec]:
-        """As they were at the last refresh."""
+        """Returns the specs of this kind, as they were at the last refresh."""
         return {p: s for p, (_, s) in self._cache.items() if isinstance(s, Spec) and s.kind == kind}
 
     def faults(self) -> list[str]:
         return [str(spec) for _, spec in self._cache.values() if isinstance(spec, NearfitError)]
 
     def has_changed(self) -> bool:
-        """Whether one that was there at the last refresh has. It lists no directory."""
+        """Whether a spec that the last refresh found has changed. This check does not notice new files."""
         return any(_stamp(path) != stamp for path, (stamp, _) in self._cache.items())
 
     def refresh(self) -> None:
@@ -137,7 +138,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except FileNotFoundError:
         return None
     except OSError:
-        return 0, 0  # Reading it fails too, and says why.
+        return 0, 0  # Reading the file will fail too, and that error is reported.
     return status.st_ctime_ns, status.st_size
 
 

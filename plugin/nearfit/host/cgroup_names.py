@@ -1,4 +1,4 @@
-"""Which pod and container a cgroup's name stands for, under any driver and runtime."""
+"""Finds the pod and the container in a cgroup's name, under any cgroup driver and runtime."""
 
 import re
 from typing import NamedTuple
@@ -23,19 +23,19 @@ def pod_of(name: str) -> PodUid | None:
 
 def container_of(name: str) -> str | None:
     match = _CONTAINER.fullmatch(name)
-    # CRI-O's monitor carries the ID of the container that it watches.
+    # The cgroup of conmon, CRI-O's monitor, has the ID of the container that it watches.
     return match[2] if match and not (match[1] or "").endswith("conmon") else None
 
 
 def owner_of(proc_cgroup: str) -> Owner:
-    """From the text of /proc/PID/cgroup. Hierarchies can disagree; the one that says most wins."""
+    """Parses /proc/PID/cgroup. If the hierarchies disagree, the most specific answer wins."""
     paths = {line.split(":", 2)[-1] for line in proc_cgroup.splitlines()}
     owners = [_owner_of_path(path) for path in sorted(paths)]
     return max(owners, key=lambda o: (o.pod is not None, o.container_id is not None), default=Owner())
 
 
 def _owner_of_path(path: str) -> Owner:
-    # The outermost pod counts: a workload can name the cgroups below its own as it likes.
+    # Only the outermost pod counts, because a workload can give any name to the cgroups below its own.
     names = re.split("[/:]", path)
     pod, below = next(((uid, i + 1) for i, name in enumerate(names) if (uid := pod_of(name))), (None, 0))
     return Owner(pod, next(filter(None, map(container_of, names[below:])), None))

@@ -1,4 +1,4 @@
-"""Pods' cgroups: finding them, and pinning their memory. Serves v1 and v2, systemd and cgroupfs."""
+"""Finds pods' cgroups and pins their memory, on cgroup v1 and v2, under systemd or cgroupfs."""
 
 import errno
 import mmap
@@ -62,7 +62,7 @@ class PodCgroup(NamedTuple):
         return self._replace(below=f"{self.below}/{name}")
 
     def pids(self) -> list[int]:
-        """Those out of our sight are left out."""
+        """Returns the processes of the whole subtree, except those outside nearfit's PID namespace."""
         return [pid for directory in _tree(self.path) for pid in _read(directory, "procs") or () if pid]
 
     def write(self, controller: str, name: str, value: str) -> None:
@@ -79,7 +79,7 @@ class PodCgroup(NamedTuple):
         return not _has_processes(self.path)
 
     def running(self) -> list[str]:
-        """The names of the containers' cgroups that hold processes, the sandbox's among them."""
+        """Returns the names of the containers' cgroups that have processes, including the sandbox's."""
         names = filter(container_of, list_names(self.path))
         return [name for name in names if _has_processes(f"{self.path}/{name}")]
 
@@ -92,7 +92,7 @@ class PodCgroup(NamedTuple):
         return limit if limit is not None and limit < _NO_LIMIT else None
 
     def pages(self) -> dict[NumaId, int]:
-        """The bytes of anonymous and file pages on each node. Empty if the kernel does not say."""
+        """Returns the bytes of anonymous and file pages on each NUMA node, if the kernel reports them."""
         # v1 counts pages, and v2 bytes.
         rows, unit = (("hierarchical_total=",), mmap.PAGESIZE) if self.v1 else (("anon ", "file "), 1)
         found: dict[NumaId, int] = {}
@@ -102,18 +102,24 @@ class PodCgroup(NamedTuple):
         return found
 
     def mems(self) -> frozenset[int]:
-        """Empty where it follows its parent."""
+        """Returns cpuset.mems, which is empty if the cgroup inherits its parent's nodes."""
         return _mems(self.path)
 
     def forbidden(self, nodes: Set[NumaId]) -> frozenset[NumaId]:
-        """Those of these nodes that it cannot use. A node with no memory is always among them."""
+        """Returns those of `nodes` that the cgroup cannot use.
+
+        A node with no memory is always one of them.
+        """
         allowed = _read(self.path, "effective_mems" if self.v1 else "mems_effective")
         if allowed is None:
             return self.parent.forbidden(nodes) if self.below else frozenset()
         return frozenset(nodes).difference(allowed)
 
     def pin(self, nodes: Set[NumaId]) -> bool:
-        """Confines the pod's memory to these nodes, and reads that back. True if it had to write."""
+        """Confines the pod's memory to these NUMA nodes and verifies that.
+
+        Returns True if it had to write.
+        """
         if self.is_pinned(nodes):
             return False
         try:
@@ -136,12 +142,16 @@ class PodCgroup(NamedTuple):
     def is_pinned(self, nodes: Set[NumaId]) -> bool:
         if _mems(self.path) != nodes:
             return False
-        # v2 accepts nodes that a parent forbids, and then ignores them: only the effective set tells.
+        # cgroup v2 accepts nodes that a parent forbids and then ignores them, so the effective set must match
+        # too.
         effective = _read(self.path, "mems_effective")
         return effective is None or effective == nodes
 
     def _pin_tree(self, nodes: Set[NumaId]) -> None:
-        """On v1 a child's nodes must stay within its parent's: widen downwards, then narrow upwards."""
+        """Widens from the top down, then narrows from the bottom up.
+
+        On cgroup v1, a child's nodes must stay within its parent's after every write.
+        """
         for tries_left in reversed(range(_PIN_TRIES)):
             tree = _tree(self.path) or [self.path]
             try:
@@ -159,7 +169,7 @@ class PodCgroup(NamedTuple):
 
 
 def _tree(top: str) -> list[str]:
-    """Parents come before their children."""
+    """Lists a cgroup and its descendants, with parents before their children."""
     return [directory for directory, _, _ in os.walk(top)]
 
 
@@ -199,7 +209,11 @@ class Cgroups:
         self._pods: dict[PodUid, PodCgroup] = {}
 
     def pods(self, *, afresh: bool = False) -> dict[PodUid, PodCgroup]:
-        """Fails where it cannot see the kubelet's cgroup: an empty answer would release every grant."""
+        """Returns each pod's cgroup.
+
+        It raises an error if the kubelet's cgroup is not visible, because an empty result would release every
+        allocation.
+        """
         try:
             if afresh or not self._tops or not all(os.path.isdir(self._path(top)) for top in self._tops):
                 self._find_tops()
@@ -208,7 +222,10 @@ class Cgroups:
             raise NearfitError(f"cannot list the pods' cgroups: {error}. Run as root.") from None
 
     def top(self) -> PodCgroup:
-        """The kubelet's cgroup, above all its pods. An emptied one may be left from another driver."""
+        """Returns the cgroup above all the kubelet's pods.
+
+        A change of cgroup driver can leave an empty one behind, so the one with the most pods is chosen.
+        """
         pods = (self._pods if self._tops else self.pods()).values()
         below = self._tops[0]
         if len(self._tops) > 1:
@@ -240,7 +257,7 @@ class Cgroups:
             return []
 
     def _list_pods(self) -> dict[PodUid, PodCgroup]:
-        """The same object for as long as the directories list the same."""
+        """Returns the same object until a listing changes, so that callers can compare results cheaply."""
         listing, parents = {}, list(self._tops)
         while parents:
             parent = parents.pop()

@@ -1,4 +1,4 @@
-"""Asking the container runtime, over CRI, how it is set up and which handler runs a pod."""
+"""Asks the container runtime, over CRI, how it is configured and which handler runs a pod."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from nearfit.host.root import HostRoot
 from nearfit.model.errors import NearfitError
 from nearfit.model.units import PodUid
 
-# Distributions first: they bring a runtime of their own, and the host's may be running beside it.
+# Kubernetes distributions come first. They bring their own runtime, and the host's may be running too.
 _USUAL_SOCKETS = (
     "run/k3s/containerd/containerd.sock",
     "run/k0s/containerd.sock",
@@ -56,7 +56,7 @@ class _Config(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True, slots=True)
 class Runtime:
-    """None is what it did not say."""
+    """The container runtime's configuration. A field is None if the runtime did not report it."""
 
     socket: Path
     name: str
@@ -66,9 +66,9 @@ class Runtime:
     systemd: bool | None
     default_handler: str | None
     nvidia_handlers: Mapping[str, bool]
-    """Whether each obeys NVIDIA_VISIBLE_DEVICES in a container that is not privileged."""
+    """Whether each NVIDIA handler obeys NVIDIA_VISIBLE_DEVICES in an unprivileged container."""
     has_nvidia_hook: bool
-    """NVIDIA's OCI hook is installed, which CRI-O runs under every handler."""
+    """Whether NVIDIA's OCI hook is installed. CRI-O runs it under every handler."""
 
     def __str__(self) -> str:
         return f"{self.name} {'.'.join(map(str, self.version))}"
@@ -81,7 +81,7 @@ class Runtime:
         return self.cdi_dirs is None or _same_place(str(directory)) in map(_same_place, self.cdi_dirs)
 
     def prefers(self, directory: Path, other: Path) -> bool:
-        """Whether a name that is defined in both takes its definition from the first."""
+        """Whether a CDI device that both directories define gets its definition from `directory`."""
         rank = {_same_place(path): place for place, path in enumerate(self.cdi_dirs or _USUAL_CDI_DIRS)}
         return rank.get(_same_place(str(directory)), -1) > rank.get(_same_place(str(other)), -1)
 
@@ -91,7 +91,7 @@ def _same_place(path: str) -> str:
 
 
 class RuntimeClient:
-    """Keeps the last answer, so that a runtime that is restarting does not change what containers get."""
+    """Caches the runtime's last answer, so that its restart does not change what containers get."""
 
     def __init__(self, settings: RuntimeSettings, clock: Callable[[], float]) -> None:
         given, self._clock = settings.runtime_socket, clock
@@ -102,7 +102,10 @@ class RuntimeClient:
         self._due = 0.0
 
     def runtime(self) -> Runtime | str:
-        """The first that answers, or why none did. A runtime makes a new socket whenever it restarts."""
+        """Returns the first runtime that answers, or the reason why none did.
+
+        A runtime creates a new socket whenever it restarts, so a new socket ends the cached answer.
+        """
         stamps = {}
         for path in self._sockets:
             with contextlib.suppress(OSError):
@@ -124,7 +127,10 @@ class RuntimeClient:
 
 
 def handler_of(runtime: Runtime, pod: PodUid) -> str | None:
-    """None if the pod has no sandbox, or the runtime does not say. Only the kubelet can set this label."""
+    """Returns the pod's runtime handler, or None if it has no sandbox or the runtime does not say.
+
+    The label that selects the sandbox can be trusted, because only the kubelet can set it.
+    """
     request = api.ListPodSandboxRequest(
         filter=api.PodSandboxFilter(label_selector={"io.kubernetes.pod.uid": pod})
     )
@@ -178,7 +184,10 @@ def _ask(stub: Any, socket: Path, host: HostRoot) -> Runtime:
 
 
 def _obeys_variable(binary: str, host: HostRoot) -> bool:
-    """The GPU Operator keeps the runtime's configuration beside its binary."""
+    """Whether NVIDIA's runtime obeys NVIDIA_VISIBLE_DEVICES in an unprivileged container.
+
+    The GPU Operator keeps the configuration beside the binary, so that directory is tried first.
+    """
     for directory in (f"{os.path.dirname(binary)}/.config", "/etc"):
         with contextlib.suppress(OSError, ValueError, NearfitError):
             config = tomllib.loads(read_bounded(host.path(f"{directory}/{_NVIDIA_CONFIG}")).decode())

@@ -1,4 +1,4 @@
-"""Files that other programs read while we write them, and the reverse."""
+"""Reads and writes files that other programs use at the same time."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
 
 
 def require_writable(directory: Path, flag: str) -> Path:
-    """The directory, or if it is yet to be made, the nearest above it."""
+    """Checks and returns the directory, or its nearest existing parent if it has yet to be created."""
     there = next(place for place in (directory, *directory.parents) if os.path.exists(place))
     if not there.is_dir() or not os.access(there, os.W_OK):
         raise NearfitError(
@@ -63,7 +63,7 @@ def require_writable(directory: Path, flag: str) -> Path:
 
 
 def list_names(directory: Path | str) -> list[str]:
-    """Empty if the directory is not there."""
+    """Returns an empty list if the directory does not exist."""
     try:
         return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
@@ -78,7 +78,10 @@ def parse_new_names(
 
 
 class Listing:
-    """A directory's names, listed only when it may have changed. Not for cgroups, which keep no times."""
+    """Caches a directory's listing until the directory changes.
+
+    It cannot be used for cgroups, whose directories do not update their timestamps.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -91,19 +94,22 @@ class Listing:
         except (FileNotFoundError, NotADirectoryError):
             return []
         if (stamp := (status.st_ino, status.st_ctime_ns)) != self._stamp:
-            # Two changes in quick succession can share a time.
+            # Two changes in quick succession can share a timestamp, so a recent one is not trusted.
             is_settled = time.time() - status.st_ctime > _COARSEST_TIME
             self._names, self._stamp = list_names(self._directory), stamp if is_settled else None
         return self._names
 
 
 def grpc_address(path: Path) -> str:
-    """For a Unix socket. gRPC reads it as a URI."""
+    """Returns the address of a Unix socket. The path is quoted because gRPC reads it as a URI."""
     return f"unix:{quote(os.fsencode(path))}"
 
 
 class ParsedFile(Generic[_Value]):
-    """Parses again only when the bytes differ: two quick rewrites can share a size, inode and time."""
+    """A file that is parsed again only when its content changes.
+
+    The bytes are compared, because two quick rewrites can have the same size, inode and timestamp.
+    """
 
     def __init__(self, path: Path, parse: Callable[[bytes], _Value]) -> None:
         self.path = path
@@ -111,7 +117,7 @@ class ParsedFile(Generic[_Value]):
         self._last: tuple[bytes, _Value] | None = None
 
     def read(self) -> _Value | None:
-        """None if the file is not there."""
+        """Returns None if the file does not exist."""
         try:
             content = read_bounded(self.path)
         except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""What a GPU backend reports. Nothing that reads these values can hang on the driver."""
+"""The values that a GPU backend reports. Reading them never calls the driver, so it cannot hang."""
 
 import threading
 import time
@@ -10,11 +10,11 @@ import msgspec
 from nearfit.model.units import GpuUuid
 from nearfit.runtime.tasks import TaskRunner
 
-# Why a query fails.
+# These are the reasons why a query can fail.
 UNSUPPORTED, FAILED, IMPOSSIBLE = "unsupported", "error", "impossible"
 
 MOST_WATTS = 10_000
-"""A reading above this is impossible."""
+"""A power reading above this is impossible."""
 
 
 class Device(msgspec.Struct, frozen=True, tag=True):
@@ -28,14 +28,14 @@ class Device(msgspec.Struct, frozen=True, tag=True):
     near_nodes: tuple[int, ...] = ()
     mig: bool = False
     nvlinks: tuple[str, ...] = ()
-    """The bus id at the far end of each link to a GPU."""
+    """The bus ID at the far end of each NVLink that leads to a GPU."""
     switch_links: int = 0
     memory_node: int | None = None
     """The NUMA node that is this GPU's own memory, as on GH200."""
 
 
 class Process(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Its shares are in percent."""
+    """A process on a GPU. `busy`, `encoder` and `decoder` are percentages."""
 
     pid: int
     memory: int | None
@@ -48,17 +48,17 @@ class Process(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Reading(msgspec.Struct, frozen=True, tag=True):
     uuid: GpuUuid
     taken: float
-    """By the monotonic clock, which all processes share."""
+    """The time of the reading on the monotonic clock, which all processes share."""
     values: dict[str, float] = {}
-    """In base units, by their metrics' names. One that the driver did not give is left out."""
+    """Values in base units, by metric name. A value that the driver did not give is left out."""
     processes: tuple[Process, ...] | None = None
     failures: dict[str, str] = {}
-    """Why each query gave nothing, or less than it should: unsupported, error or impossible."""
+    """Why each failed or incomplete query failed: unsupported, error or impossible."""
     caps: dict[str, int] = {}
-    """The memory caps that the driver was seen to hold, by cgroup."""
+    """The memory caps that were read back from the driver, by cgroup."""
     fault: str = ""
     lost: bool = False
-    """The fault is one that only a reset ends."""
+    """Whether the fault lasts until the GPU is reset."""
     took: float = 0
 
     @property
@@ -72,22 +72,22 @@ class Xid(msgspec.Struct, frozen=True):
 
 
 Caps = Mapping[GpuUuid, Mapping[str, int]]
-"""Bytes, by GPU and cgroup."""
+"""Memory caps in bytes, by GPU and cgroup."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceInventory:
-    """Which GPUs there are."""
+    """The GPUs that the driver lists."""
 
     count: int | None = None
-    """None until the driver has answered."""
+    """The number of GPUs, or None until the driver has answered."""
     devices: Mapping[int, Device] = field(default_factory=dict)
     unreadable: Mapping[int, str] = field(default_factory=dict)
     pcie_levels: Mapping[tuple[int, int], int] = field(default_factory=dict)
     driver: str = ""
     error: str = ""
     excluded: tuple[str, ...] = ()
-    """The bus ids of GPUs that the driver was told to leave out."""
+    """The bus IDs of the GPUs that the driver is configured to exclude."""
 
     @property
     def complete(self) -> bool:
@@ -95,27 +95,30 @@ class DeviceInventory:
 
 
 class GpuSource:
-    """A node with no GPUs. Backends extend it, and replace `census` and `readings` whole."""
+    """The base of the GPU backends, which on its own reports no GPUs.
+
+    Other threads read `inventory` and `readings`, so a backend replaces them and never changes them in place.
+    """
 
     def __init__(self, interval: float) -> None:
         self.interval = interval
         self.inventory = DeviceInventory()
         self.readings: Mapping[GpuUuid, Reading] = {}
         self.xids: Mapping[Xid, int] = {}
-        """How often each was raised, the latest last."""
+        """How often each Xid was raised, with the most recent one last."""
         self.wanted_caps: Caps = {}
-        """A backend that can set these does, and its readings say which hold."""
+        """The caps to set, if the backend can. Its readings say which of them are in force."""
         self.expects_more = False
-        """Set while the PCI bus has GPUs that the census lacks. A backend then keeps looking for them."""
+        """True while the PCI bus has GPUs that the inventory lacks, so that the backend keeps looking."""
         self.on_reading: Callable[[Reading], None] = lambda _: None
         self.settled = threading.Event()
-        """Set once the first census is in, or has failed."""
+        """This event is set once the first inventory has arrived or failed."""
 
     def start(self, tasks: TaskRunner) -> None:
         self._publish(DeviceInventory(count=0))
 
     def wait_until_read(self, timeout: float) -> bool:
-        """Whether each GPU of the first census got a reading in time. None is offered without one."""
+        """Returns whether every GPU had a reading in time. A GPU is not advertised until it has one."""
         deadline = time.monotonic() + timeout
         if not self.settled.wait(timeout):
             return False

@@ -1,4 +1,4 @@
-"""Feeds each GPU's readings and Xids to the rules of health."""
+"""Applies the health rules to each GPU's readings and Xids."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""GPUs that are held out of service until they have been reset. Each has a file in the state directory.
+"""Keeps GPUs out of service until they have been reset. Each hold is a file in the state directory.
 
 The file outlasts the process, and `nearfit clear-hold` ends a hold by removing it.
 """
@@ -21,7 +21,7 @@ _DIRECTORY = "holds"
 
 
 class DriverLoad(msgspec.Struct, frozen=True):
-    """One load of the kernel module. A part that could not be read is empty."""
+    """Identifies one load of NVIDIA's kernel module. A field that could not be read is empty."""
 
     boot_id: str
     module: str
@@ -52,16 +52,16 @@ def read_holds(state_dir: Path) -> dict[GpuUuid, Hold]:
 
 
 class Holds:
-    """While no GPU is held, it touches no file after the start."""
+    """The current holds. While there are none, no file is accessed after the first read."""
 
     def __init__(self, settings: HealthSettings, *, read_only: bool) -> None:
         self._settings, self._read_only = settings, read_only
         self._unsaved: dict[GpuUuid, str] = {}
-        """Holds that have no current file, each with the reason."""
+        """The holds that are not saved yet, each with the error of its last write."""
 
     @cached_property
     def _holds(self) -> dict[GpuUuid, Hold]:
-        """Read at first use: in an upgrade, the old instance changes them until it gives up the lock."""
+        """Reads the files at first use, because an old instance may change them while it has the lock."""
         try:
             return read_holds(self._settings.state_dir)
         except OSError:
@@ -85,14 +85,14 @@ class Holds:
                 hold_file(self._settings.state_dir, uuid).unlink()
 
     def refresh(self, driver_version: str) -> None:
-        """Ends the holds that a reboot, a reload or the command has ended, and retries failed writes."""
+        """Drops the holds that a reboot, a driver reload or `clear-hold` ended, and retries failed writes."""
         if not self._holds:
             return
         load, state_dir = self._current_load(driver_version), self._settings.state_dir
         try:
             files = set((state_dir / _DIRECTORY).iterdir())
         except OSError:
-            # The command leaves the directory in place, so its loss ends no hold.
+            # `clear-hold` leaves the directory in place, so a missing directory ends no hold.
             files = set()
             self._unsaved = dict.fromkeys(self._holds, "")
         for uuid, hold in list(self._holds.items()):

@@ -1,4 +1,4 @@
-"""The machine as the core sees it, put together from a GPU backend, sysfs and the settings."""
+"""Builds the model's `Machine` from a GPU backend, sysfs and the settings."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +32,7 @@ class Inventory:
         *,
         read_only: bool = False,
     ) -> None:
-        """With `read_only` it sees the holds in the state directory, but changes none."""
+        """With `read_only`, the holds in the state directory are read but never changed."""
         self._settings = settings
         self._source = source
         self._clock = clock
@@ -50,11 +50,15 @@ class Inventory:
             raise NearfitError(f"--reserved-memory names NUMA node {min(unknown)}. This machine has: {have}.")
 
     def resume(self, stored: Machine) -> None:
-        """Takes over what an earlier process knew of the GPUs' health in this boot."""
+        """Restores the GPUs' health as an earlier process recorded it during this boot."""
         self._health.resume(stored, self._clock())
 
     def machine(self, state: NodeState) -> Machine:
-        """`books` only lends a name to GPUs that the driver cannot name now. Totals never come from it."""
+        """Returns the current machine.
+
+        `state` only identifies GPUs that the driver cannot identify at the moment. The node's totals never
+        come from it.
+        """
         inventory, now = self._refresh(), self._clock()
         faults = self._health.faults(now)
         gpus = [self._with_health(gpu, faults, now) for gpu in self._hardware.gpus]
@@ -70,7 +74,7 @@ class Inventory:
         return self._machine
 
     def _refresh(self) -> DeviceInventory:
-        """Returns the census that `_hardware` now describes."""
+        """Returns the inventory that `_hardware` describes."""
         inventory, now = self._source.inventory, self._clock()
         if inventory is not self._described or now - self._read_at >= _REREAD_SECONDS:
             self._described, self._read_at = inventory, now
@@ -102,11 +106,11 @@ class Inventory:
         return reading is not None and reading.failures.get("xids") == FAILED
 
     def unmatched_selection(self) -> str:
-        """What is wrong with --whole-gpus, once every GPU is known."""
+        """Returns an error message if --whole-gpus names an unknown GPU, once every GPU is known."""
         if not self._settings.whole_gpus.entries:
             return ""
         inventory = self._refresh()
-        # It may name a GPU that is missing, which must not keep the others from being offered.
+        # The flag may name a missing GPU, which must not keep the others from being advertised.
         if not inventory.complete or inventory.unreadable or self._source.expects_more:
             return ""
         known = {text for d in inventory.devices.values() for text in (str(d.index), d.uuid.lower())}
@@ -127,7 +131,7 @@ class Inventory:
         return Machine(gpus, self._nodes, _links(inventory), complete, missing=missing)
 
     def _with_reserve(self, node: NumaNode, machine: Machine) -> NumaNode:
-        # A GPU with unified memory takes its slices from the host's, which must not be sold twice.
+        # A GPU with unified memory takes its slices from host memory, which must not be allocated twice.
         unified = sum(
             gpu.allocatable
             for gpu in machine.gpus
@@ -161,7 +165,7 @@ class Inventory:
         node = pci_numa_node(self._settings.sys_root, device.bus_id)
         if node in {known.id for known in self._nodes}:
             return node
-        # An affinity for several nodes says nothing. Those with no CPUs are the GPU's own memory.
+        # An affinity for several nodes does not identify one. Nodes without CPUs are the GPU's own memory.
         near = [known.id for known in self._nodes if known.cpus and known.id in device.near_nodes]
         return near[0] if len(near) == 1 else None
 
@@ -203,7 +207,10 @@ class Inventory:
 
 
 def missing_driver(inventory: DeviceInventory, sys_root: Path) -> list[str]:
-    """A node needs none if it has no GPU, or only GPUs that are set aside for virtual machines."""
+    """Returns why the driver is not ready, if the node needs one.
+
+    A node needs no driver if it has no GPU, or if all its GPUs are passed through to virtual machines.
+    """
     if inventory.count is not None or all(gpu.passed_through for gpu in read_nvidia_gpus(sys_root)):
         return []
     return [inventory.error or "NVML has not answered yet"]

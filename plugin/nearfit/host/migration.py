@@ -1,4 +1,7 @@
-"""Moving a process's pages between NUMA nodes. glibc has no wrapper for it, and libnuma may not be there."""
+"""Moves a process's pages between NUMA nodes.
+
+It makes the system call itself, because glibc has no wrapper and libnuma may not be installed.
+"""
 
 import ctypes
 import errno
@@ -14,7 +17,7 @@ _WORD = 8 * ctypes.sizeof(ctypes.c_ulong)
 
 
 def migrate_pages(pid: int, sources: Set[NumaId], targets: Set[NumaId]) -> None:
-    """It blocks until the kernel has moved what it can."""
+    """Blocks until the kernel has moved all the pages that it can."""
     if (number := _MIGRATE_PAGES.get(platform.machine())) is None:
         raise NearfitError(f"nearfit does not know the call on {platform.machine()}")
     words = max(*sources, *targets) // _WORD + 1
@@ -24,12 +27,13 @@ def migrate_pages(pid: int, sources: Set[NumaId], targets: Set[NumaId]) -> None:
         return (ctypes.c_ulong * words)(*(bits >> (_WORD * word) for word in range(words)))
 
     def error_of(process: int, away_from: Set[NumaId]) -> int:
-        # The kernel reads one bit fewer than it is told.
+        # The kernel reads one bit fewer than the mask size that it is given.
         sizes = map(ctypes.c_long, (number, process, words * _WORD + 1))
         failed = ctypes.CDLL(None, use_errno=True).syscall(*sizes, mask(away_from), mask(targets)) < 0
         return ctypes.get_errno() if failed else 0
 
-    # EINVAL is for a process that is ending, and for targets that we may not use. Moving nothing tells which.
+    # EINVAL means either that the process is exiting or that nearfit may not use the targets. A call that
+    # moves nothing in our own process fails only in the second case.
     if (code := error_of(pid, sources)) == errno.EINVAL:
         code = error_of(0, frozenset())
     if code not in (0, errno.ESRCH):

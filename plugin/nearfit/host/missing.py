@@ -1,4 +1,4 @@
-"""GPUs that are on the PCI bus, but that NVML does not list."""
+"""Finds GPUs that are on the PCI bus but that NVML does not list."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from nearfit.model.machine import MissingGpus
 
 
 def find_missing(inventory: DeviceInventory, bus: Sequence[PciGpu]) -> MissingGpus | None:
-    """None until NVML has failed to start, or has answered for every GPU that it counts."""
+    """Returns None until NVML has either failed to start or answered for every GPU that it counts."""
     # The kernel module does not load without a GPU, so a node that loses its only one has no NVML.
     if not inventory.error and not inventory.complete:
         return None

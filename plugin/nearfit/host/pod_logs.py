@@ -1,4 +1,4 @@
-"""Names for pod UIDs and container IDs, from where the kubelet keeps their logs."""
+"""Finds the names for pod UIDs and container IDs in the kubelet's log directories."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _Target = tuple[PodUid, PodName, str]
 
 
 class ContainerNameCache:
-    """Reads each directory and link once, however often it is asked."""
+    """Lists a directory again only when it changes, and follows each link once."""
 
     def __init__(self, log_root: Path) -> None:
         self._root = log_root
@@ -25,7 +25,7 @@ class ContainerNameCache:
         self._names = Names({}, {})
 
     def read(self) -> Names:
-        """Empty where the logs cannot be read: UIDs and IDs still tell everything apart."""
+        """Returns no names if the logs cannot be read. Callers then use UIDs and IDs."""
         try:
             listing = self._pods.names(), self._containers.names()
         except OSError:

@@ -1,4 +1,4 @@
-"""The boot's identity, and what procfs says of a process."""
+"""Reads the boot ID and facts about processes from procfs."""
 
 import os
 import time
@@ -15,13 +15,16 @@ class ProcessStart(NamedTuple):
     ticks: int
 
     def is_after(self, moment: float) -> bool:
-        """`moment` is by the monotonic clock, which stops in a suspend while this one does not."""
+        """Whether the process started after `moment` on the monotonic clock.
+
+        Ages are compared, because the monotonic clock stops during a suspend and the boot clock does not.
+        """
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.ticks / _TICKS
         return 0 <= age < time.monotonic() - moment
 
 
 def boot_id(proc_root: Path) -> str:
-    """Empty if procfs does not say, and then no reboot is ever noticed."""
+    """Returns an empty string if procfs has no boot ID, in which case reboots go unnoticed."""
     try:
         return (proc_root / "sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -29,7 +32,10 @@ def boot_id(proc_root: Path) -> str:
 
 
 def read_file(proc_root: str, pid: int, name: str) -> bytes | None:
-    """None if the process has gone or is out of sight. It runs for every process in every sample."""
+    """Returns None if the process has ended or is not visible.
+
+    It uses plain system calls, because it runs for every process in every sample.
+    """
     try:
         file = os.open(f"{proc_root}/{pid}/{name}", os.O_RDONLY)
         try:
@@ -41,7 +47,11 @@ def read_file(proc_root: str, pid: int, name: str) -> bytes | None:
 
 
 def process_start(proc_root: str, pid: int) -> ProcessStart | None:
-    """psutil gives this by the wall clock and to the second, too coarse to compare with a sample's time."""
+    """Returns when the process started, or None if it cannot be read.
+
+    psutil gives the start by the wall clock and to the second, which is too coarse to compare with a sample's
+    time.
+    """
     # The command may hold spaces and brackets of its own.
     head, _, tail = (read_file(proc_root, pid, "stat") or b"").rpartition(b")")
     try:
@@ -51,6 +61,6 @@ def process_start(proc_root: str, pid: int) -> ProcessStart | None:
 
 
 def process_name(proc_root: Path, pid: int) -> str:
-    """Empty if it cannot be told. psutil would also read the command line, which can hang."""
+    """Returns an empty string if the name is unknown. psutil would read the command line, which can hang."""
     start = process_start(str(proc_root), pid)
     return start.command.decode(errors="replace") if start else ""

@@ -1,4 +1,4 @@
-"""The host's files, as seen from a container through another root directory."""
+"""Gives a container access to the host's files, through another root directory."""
 
 import os
 from pathlib import Path
@@ -20,11 +20,11 @@ class HostRoot:
         return resolve_within(self._root, path) or self._root / path.lstrip("/")
 
     def stat(self, path: str) -> os.stat_result | None:
-        """None if it is not there."""
+        """Returns None if the file does not exist."""
         try:
             return os.stat(f"{self._root}/{path}")
         except (OSError, ValueError):
-            pass  # It may lie behind an absolute link, which the kernel followed from our own root.
+            pass  # The path may contain an absolute link, which the kernel resolved from our own root.
         try:
             return os.stat(self.path(path))
         except (OSError, ValueError):
@@ -35,11 +35,11 @@ class HostRoot:
 
 
 INVISIBLE_HOST = HostRoot(Path(os.devnull))
-"""A host of whose files nothing is known."""
+"""A host root under which no file is visible."""
 
 
 def resolve_within(root: Path, path: str) -> Path | None:
-    """Follows links as if `root` were /. None for a loop."""
+    """Follows symbolic links as if `root` were /. Returns None if they form a loop."""
     done: list[str] = []
     left, links = path.split("/")[::-1], 0
     while left:

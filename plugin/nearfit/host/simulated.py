@@ -1,4 +1,4 @@
-"""GPUs that do not exist, for the demo and for clusters that have none."""
+"""A simulated GPU backend, for the demo and for clusters without GPUs."""
 
 import os
 import time
@@ -18,7 +18,7 @@ _DEFAULT_USE_PERCENT = 75
 
 
 class SimulatedGpus(GpuSource):
-    """Spread over the NUMA nodes, in NVLink pairs. A container pretends to use 3/4 of its slice."""
+    """GPUs in NVLink pairs, spread over the NUMA nodes. By default, a container uses 3/4 of its slice."""
 
     def __init__(self, interval: float, sizes: Sequence[int], nodes: Sequence[int], proc_root: Path) -> None:
         super().__init__(interval)
@@ -57,7 +57,7 @@ class SimulatedGpus(GpuSource):
             tasks.sleep(self.interval)
 
     def _users(self) -> Iterator[tuple[str, Process]]:
-        """The first process of each container that was handed a slice."""
+        """Yields the first process of each container that has a slice, with the UUIDs of its GPUs."""
         seen = set()
         for pid in sorted(int(name) for name in list_names(self._proc_root) if name.isdigit()):
             directory = self._proc_root / str(pid)

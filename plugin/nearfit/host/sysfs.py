@@ -1,4 +1,4 @@
-"""NUMA nodes, the GPUs on the PCI bus, and their kernel module."""
+"""Reads NUMA nodes, the GPUs on the PCI bus and NVIDIA's kernel module from sysfs."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from nearfit.model.units import NumaId, parse_id_list
 
 
 def read_numa_nodes(sys_root: Path) -> tuple[NumaNode, ...]:
-    """Empty on a kernel built without NUMA."""
+    """Returns no nodes on a kernel that was built without NUMA."""
     if not sys_root.is_dir():
         raise NearfitError(f"{sys_root} is not a directory. Point --sys-root at the host's sysfs.")
     top = sys_root / "devices/system/node"
@@ -46,7 +46,7 @@ def _read_node(sys_root: Path, id_: NumaId, online: Sequence[NumaId]) -> NumaNod
 
 
 def _socket(sys_root: Path, cpus: frozenset[int]) -> int:
-    """0 where sysfs does not say. A CPU that is offline has no topology."""
+    """Returns the CPUs' socket, or 0 if sysfs does not say. An offline CPU has no topology directory."""
     for cpu in sorted(cpus):
         with contextlib.suppress(FileNotFoundError):
             return int((sys_root / f"devices/system/cpu/cpu{cpu}/topology/physical_package_id").read_text())
@@ -62,7 +62,7 @@ def _hugepages(directory: Path) -> int:
 
 
 def pci_address(bus_id: str) -> str:
-    """NVML spells a bus id in capitals, with eight digits of domain where sysfs has at least four."""
+    """Converts NVML's bus ID to sysfs's form, which is in lower case and pads the domain to four digits."""
     domain, _, rest = bus_id.lower().partition(":")
     return f"{domain.lstrip('0'):0>4}:{rest}"
 
@@ -83,11 +83,11 @@ class PciGpu(NamedTuple):
     address: str
     model: str
     driver: str
-    """Empty if none is bound."""
+    """The name of the bound driver, or an empty string."""
     display: bool
-    """It is a VGA controller. Data-centre GPUs are 3D controllers."""
+    """Whether it is a VGA controller. Data-centre GPUs are 3D controllers."""
     virtual: bool
-    """It is an SR-IOV virtual function."""
+    """Whether it is an SR-IOV virtual function."""
 
     @property
     def passed_through(self) -> bool:
@@ -96,7 +96,10 @@ class PciGpu(NamedTuple):
 
 
 def read_nvidia_gpus(sys_root: Path) -> list[PciGpu]:
-    """On the PCI bus, whether or not a driver is loaded. None of these files waits on a device's lock."""
+    """Lists NVIDIA's GPUs on the PCI bus, with or without a driver.
+
+    None of the files that it reads waits for a device's lock, so a hung GPU cannot block it.
+    """
     top, found = f"{sys_root}/bus/pci/devices", []
     for name in sorted(list_names(top)):
         device = f"{top}/{name}"
@@ -112,7 +115,7 @@ def read_nvidia_gpus(sys_root: Path) -> list[PciGpu]:
 
 
 def _attribute(device: str, name: str) -> str:
-    """Empty if the device has gone."""
+    """Returns an empty string if the device has been removed."""
     try:
         with open(f"{device}/{name}", "rb", buffering=0) as file:
             return file.read(64).decode(errors="replace").strip()
@@ -125,7 +128,7 @@ def count_nvidia_gpus(sys_root: Path) -> int:
 
 
 def driver_load_id(sys_root: Path) -> str:
-    """Changes each time that NVIDIA's kernel module is loaded. Empty while it is not.
+    """Returns an ID that changes whenever NVIDIA's kernel module is loaded. It is empty if none is loaded.
 
     The kernel makes the module's directory at each load, and sysfs numbers its inodes in a cycle of 2**31.
     The directory's times would not do: they change when the kernel drops the inode from its cache.

@@ -1,4 +1,7 @@
-"""Telling systemd of a pin. It empties the cpuset.mems of any idle unit for which it knows of none."""
+"""Records a NUMA pin in systemd.
+
+Otherwise systemd would clear the cpuset.mems of the pod's unit while the unit is idle.
+"""
 
 import contextlib
 import socket
@@ -13,7 +16,7 @@ from jeepney.auth import BEGIN, make_auth_external
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.units import NumaId
 
-# systemctl's own socket. Unlike the system bus, it is there on every host that runs systemd.
+# This is the socket that systemctl uses. Unlike the system bus, it exists on every host that runs systemd.
 SOCKET = "run/systemd/private"
 
 _NAME = "org.freedesktop.systemd1"
@@ -21,7 +24,10 @@ _MANAGER = DBusAddress("/org/freedesktop/systemd1", _NAME, f"{_NAME}.Manager")
 
 
 def set_allowed_memory_nodes(host_root: Path, cgroup: Path, nodes: Set[NumaId], seconds: float) -> None:
-    """The property ends with the cgroup's unit. Raises TimeoutError if this takes longer than `seconds`."""
+    """Sets AllowedMemoryNodes for as long as the cgroup's unit exists.
+
+    It raises TimeoutError if that takes longer than `seconds`.
+    """
     unit, mask = cgroup.name, sum(1 << node for node in nodes).to_bytes(max(nodes) // 8 + 1, "little")
     with socket.socket(socket.AF_UNIX) as stream:
         connection = _Connection(stream, host_root / SOCKET, seconds)
@@ -31,8 +37,8 @@ def set_allowed_memory_nodes(host_root: Path, cgroup: Path, nodes: Set[NumaId], 
         state = Properties(DBusAddress(path, _NAME, f"{_NAME}.Unit"))
         if connection.call(state.get("Transient"))[0][1]:
             return
-        # The pod has just ended. systemd has made up a slice of that name, with a file and a cgroup that
-        # would stay, and the cgroup would pass for a live pod's.
+        # The pod has just ended. systemd has created a new slice of that name, whose file and cgroup
+        # would stay behind, and the cgroup would be mistaken for a running pod's.
         connection.call(new_method_call(_MANAGER, "RevertUnitFiles", "as", ([unit],)))
         if connection.call(state.get("ActiveState"))[0][1] == "inactive":
             with contextlib.suppress(OSError):
@@ -40,13 +46,17 @@ def set_allowed_memory_nodes(host_root: Path, cgroup: Path, nodes: Set[NumaId], 
 
 
 class _Connection:
-    """jeepney's own connections greet a bus daemon, which this socket lacks, and wait without limit."""
+    """A direct D-Bus connection to systemd.
+
+    jeepney's own connections do not work here: they greet a bus daemon, which this socket lacks, and they
+    have no timeout.
+    """
 
     def __init__(self, stream: socket.socket, path: Path, seconds: float) -> None:
         self._stream, self._parser, self._serial = stream, Parser(), 0
         self._deadline = time.monotonic() + seconds
         self._timed().connect(str(path))
-        # As systemctl does: systemd can overlook a message that arrives together with BEGIN.
+        # BEGIN is sent at once, as systemctl does, because systemd can miss a message that arrives with it.
         self._timed().sendall(b"\0" + make_auth_external() + BEGIN)
         answer = b""
         while not answer.endswith(b"\r\n"):

@@ -1,4 +1,4 @@
-"""The CDI edits that give a container one GPU: from a spec of NVIDIA's, or from GKE's driver directory.
+"""Builds the CDI edits that give a container one GPU, from NVIDIA's spec or GKE's driver directory.
 
 A spec says where the driver's files are. It is not trusted to say which device node is whose, since
 minor numbers can change after it was written. That always comes from NVML.
@@ -44,11 +44,11 @@ class Source:
     version: str
     common: Edits
     gpus: Mapping[GpuUuid, Edits]
-    """Only the GPUs that it can deliver."""
+    """The edits for each GPU that this source can deliver."""
     outdated: tuple[str, ...] = ()
-    """Where it disagrees with this node. The edits are corrected for that."""
+    """The ways in which the source disagrees with this node. The edits correct them."""
     gaps: tuple[str, ...] = ()
-    """What containers will lack."""
+    """What containers will lack if they use this source."""
     omitted: tuple[str, ...] = ()
     """Libraries of the driver that a YAML spec does not mount, and that CUDA can start without."""
 
@@ -61,7 +61,7 @@ def from_spec(path: Path, spec: cdi.Spec, gpus: Sequence[Gpu], host: HostRoot, s
 
 
 def from_driver_dir(directory: Path, gpus: Sequence[Gpu], host: HostRoot) -> Source | None:
-    """The same devices and mounts as GKE's own plugin gives. None if there is no driver there."""
+    """Returns the devices and mounts that GKE's own plugin gives, or None if the directory has no driver."""
     if not host.stat(f"{directory}/lib64/libcuda.so.1"):
         return None
     if missing := [path for path in _REQUIRED_NODES if not host.stat(path)]:
@@ -134,7 +134,7 @@ class _Reader:
         return common
 
     def _check_driver(self, edits: Edits) -> None:
-        """YAML that was cut short still parses, and the toolkit writes the mounts last."""
+        """Detects a truncated spec. Truncated YAML still parses, and the toolkit writes the mounts last."""
         mounts = edits.get("mounts") or []
         paths = [mount["hostPath"] for mount in mounts]
         directories = (stat.S_ISDIR(found.st_mode) for found in filter(None, map(self._host.stat, paths)))
@@ -154,7 +154,10 @@ class _Reader:
         self._gaps.append(gap)
 
     def _unmounted_libraries(self, paths: Sequence[str]) -> list[str]:
-        """The toolkit mounts each library that lies beside libcuda and has the driver's version."""
+        """Returns the driver's libraries that the spec leaves out.
+
+        The toolkit mounts every library that is in libcuda's directory and has the driver's version.
+        """
         libcuda = next(filter(None, map(_LIBCUDA.fullmatch, paths)), None)
         if libcuda is None:
             return []
@@ -162,7 +165,7 @@ class _Reader:
         return sorted(beside - set(map(os.path.basename, paths)))
 
     def _entry_of(self, gpu: Gpu) -> Edits | None:
-        """Never by index, which the toolkit may count differently."""
+        """Finds the GPU's entry by UUID or device node. The toolkit's indexes may differ from NVML's."""
         if any(name.startswith("GPU-") for name in self._entries):
             return self._entries.get(gpu.uuid)
         others = (e for name, e in self._entries.items() if name != "all" and ":" not in name)
@@ -193,7 +196,7 @@ class _Reader:
         return self._finish(entry or {}, [node for node in nodes.values() if not self._lacks(node)])
 
     def _node(self, path: str) -> Edits | None:
-        """As the spec has it anywhere, or else as the host does."""
+        """Returns the device node from anywhere in the spec, or else from the host."""
         if path in self._nodes:
             return self._nodes[path]
         if not self._host.stat(self._dev_root + path):
@@ -204,7 +207,7 @@ class _Reader:
         return self._sees_host and not self._host.stat(_on_host(node))
 
     def _finish(self, edits: Edits, nodes: list[Edits]) -> Edits:
-        """Checks that the files are there, and drops device numbers, which the runtime then reads afresh."""
+        """Checks that the files exist, and drops the device numbers so that the runtime looks them up."""
         files = [mount["hostPath"] for mount in edits.get("mounts") or ()]
         files += [hook["path"] for hook in edits.get("hooks") or ()]
         for path in [*files, *map(_on_host, nodes)] if self._sees_host else ():
@@ -243,7 +246,7 @@ def _is_of_one_gpu(node: Edits) -> bool:
 
 
 def _is_alias(node: Edits) -> bool:
-    """One GPU's node on the host, under another name in the container."""
+    """Whether this is a GPU's device node that has another name in the container than on the host."""
     return bool(_NODE_OF_ONE_GPU.search(_on_host(node))) and not _on_host(node).endswith(node["path"])
 
 

@@ -1,4 +1,4 @@
-"""A directory that looks to the plugin like a machine: sysfs, procfs, cgroups and logs."""
+"""Simulates a host's sysfs, procfs, cgroups and logs in a directory."""
 
 import hashlib
 import itertools
@@ -88,5 +88,5 @@ class SimulatedHost:
     def remove_pod(self, pod: str) -> None:
         for pid in self._processes.pop(pod, ()):
             shutil.rmtree(self.root / f"proc/{pid}")
-        # Moved away first, so that the plugin never sees half a cgroup.
+        # The cgroup is renamed first, so that the plugin never sees it partly removed.
         shutil.rmtree(self.cgroup(pod).rename(self.root / f"removed-{pod}"))

@@ -1,4 +1,4 @@
-"""A kubelet and container runtime in miniature. The gRPC calls and the checkpoint file are the real ones."""
+"""A simulated kubelet and container runtime, which use the real gRPC calls and checkpoint format."""
 
 import base64
 import contextlib
@@ -29,7 +29,7 @@ _TIMEOUT = 30
 
 
 class NotStarted(NearfitError):
-    """What `kubectl describe` would show."""
+    """A container did not start. The message is what `kubectl describe` would show."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Connection:
     stub: Any
     options: api.DevicePluginOptions
     devices: list[api.Device] | None = None
-    """None until the first list, and after the stream ends."""
+    """The plugin's devices, or None before its first list and after the stream ends."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Pod:
     uid: str
     memory_limit: int
     held: dict[str, dict[str, tuple[list[str], api.ContainerAllocateResponse]]] = field(default_factory=dict)
-    """By container and resource: the IDs and the plugin's reply."""
+    """The device IDs and the plugin's reply, by container and resource."""
     env: dict[str, dict[str, str]] = field(default_factory=dict)
     pids: dict[str, int] = field(default_factory=dict)
 
@@ -203,6 +203,6 @@ class SimulatedKubelet:
         raise NotStarted(f"unresolvable CDI device {name}")
 
     def delete(self, pod: Pod) -> None:
-        """As with the real one, its entries stay in the checkpoint until the next write."""
+        """As with the real kubelet, the pod's entries stay in the checkpoint until the next write."""
         del self.pods[pod.uid]
         self.host.remove_pod(pod.uid)

@@ -1,4 +1,4 @@
-"""`nearfit node` or `nearfit exporter` as a child process, on a simulated host."""
+"""Runs `nearfit node` or `nearfit exporter` as a child process, on a simulated host."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class NodeProcess:
     def __init__(
         self, flags: Mapping[str, str], log: Path, env: Mapping[str, str] | None = None, command: str = "node"
     ) -> None:
-        """The caller's own NEARFIT_ variables do not reach it."""
+        """The child does not inherit the caller's NEARFIT_ variables."""
         self.log = log
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("NEARFIT_")}
         with log.open("wb") as output:
@@ -32,7 +32,7 @@ class NodeProcess:
             )
 
     def url(self) -> str:
-        """Waits until it serves."""
+        """Waits until the process serves HTTP, and returns its URL."""
         deadline = time.monotonic() + _TIMEOUT
         while not (found := re.search(r'(?:metrics|probes) on (\S*):([0-9]+)["\n]', self.log.read_text())):
             if self.child.poll() is not None or time.monotonic() > deadline:

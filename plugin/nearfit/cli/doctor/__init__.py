@@ -1,1 +1,1 @@
-"""`nearfit doctor`: reads the node, changes nothing, and names each fix."""
+"""`nearfit doctor` checks the node without changing it, and gives a fix for each problem."""

@@ -1,4 +1,4 @@
-"""Whether containers get their GPUs."""
+"""Checks that containers can get their GPUs."""
 
 from collections.abc import Iterator
 

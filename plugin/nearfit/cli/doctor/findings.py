@@ -1,4 +1,4 @@
-"""What a check gives back, and what all the checks look at."""
+"""The input that all the checks share, and the findings that they return."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -43,7 +43,7 @@ def fault(message: str, fix: str) -> Finding:
 
 
 def from_text(result: Result, text: str) -> Finding:
-    """Our errors end with their fix."""
+    """Splits an error message into its cause and its fix, which is the last sentence."""
     cause, stop, fix = text.rpartition(". ")
     return Finding(result, f"{cause}.", fix) if stop else Finding(result, text, _USUAL_FIX)
 
@@ -58,5 +58,5 @@ class Node:
 
     @property
     def runtime(self) -> Runtime | str:
-        """Or why it could not be asked."""
+        """The container runtime, or the reason why it could not be queried."""
         return self.delivery.survey.runtime

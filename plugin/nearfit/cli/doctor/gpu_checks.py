@@ -1,4 +1,4 @@
-"""The driver, and where the GPUs are."""
+"""Checks the driver and the GPUs' NUMA nodes."""
 
 from collections.abc import Iterator
 

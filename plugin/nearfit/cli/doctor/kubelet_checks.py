@@ -1,4 +1,4 @@
-"""The kubelet, the other plugins that it has, and our own directories."""
+"""Checks the kubelet, its other plugins, and nearfit's own directories."""
 
 import os
 import time
@@ -74,7 +74,7 @@ def version(node: Node) -> Iterator[Finding]:
 
 
 def pid_namespace(node: Node) -> Iterator[Finding]:
-    """The kernel gives 0 as the PID of a peer that is out of our sight."""
+    """The kernel reports PID 0 for a socket's peer that is outside our PID namespace."""
     pid, fix = listener(_socket(node)), "Set hostPID: true."
     if pid == 0:
         yield fault("The kubelet's process is out of sight, so GPU use cannot be attributed.", fix)
@@ -116,7 +116,7 @@ def qrm(node: Node) -> Iterator[Finding]:
     try:
         state = read_state(settings.state_dir) or NodeState()
     except NearfitError:
-        state = NodeState()  # Another check tells of it.
+        state = NodeState()  # The directories check reports this error.
     take_over(dry_run := Transaction(state), settings)
     new = dry_run.state.of(QRM).keys() - state.of(QRM).keys()
     if katalyst_serves(settings):

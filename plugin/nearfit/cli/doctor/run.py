@@ -1,4 +1,4 @@
-"""Looking at the node once, running each check, and showing the findings."""
+"""Inspects the node once, runs each check, and prints the findings."""
 
 import sys
 import time
@@ -76,7 +76,7 @@ def _for_node(settings: NodeSettings) -> list[str]:
 
 
 def _inspect_gpus(settings: NodeSettings) -> tuple[DeviceInventory, Machine, str]:
-    """Last comes what would stop `nearfit node` from starting with these settings."""
+    """The last result is the error, if any, that would stop `nearfit node` with these settings."""
     source = None
     tasks = TaskRunner()
     try:
@@ -104,7 +104,7 @@ def _run(check: Check, node: Node) -> Iterator[Finding]:
 
 
 def _encodable(rows: list[tuple[str, Finding]]) -> Iterator[tuple[str, Finding]]:
-    """A path may hold bytes that are not text."""
+    """Escapes the bytes of paths that are not valid text, which JSON cannot hold."""
     for name, found in rows:
         yield name, found._replace(message=found.message.encode(errors="backslashreplace").decode())
 

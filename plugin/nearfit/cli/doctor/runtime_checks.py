@@ -1,4 +1,4 @@
-"""The container runtime, and the cgroups that it shares with the kubelet."""
+"""Checks the container runtime, and the cgroups that it shares with the kubelet."""
 
 import os
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Real GPUs. NVML's calls take no timeout, so they run in a child process that can be abandoned."""
+"""The backend for real GPUs. NVML's calls have no timeout, so they run in a child process, the probe."""

@@ -1,4 +1,4 @@
-"""Finding NVIDIA's library in the host's files, for a container into which no runtime has put it."""
+"""Finds the NVML library in the host's files, for a container into which no runtime has mounted it."""
 
 import os
 import platform

@@ -1,15 +1,15 @@
-"""What the probe tells its parent: one JSON object on each line. The parent sends back the caps it wants."""
+"""The probe's messages to its parent, one JSON object per line. The parent sends back the caps to set."""
 
 import msgspec
 
 from nearfit.host.gpus import Device, Reading, Xid
 
 TRIAL_STATUS = 100
-"""A trial exits with this plus the number of GPUs that it could read."""
+"""A trial probe exits with this status plus the number of GPUs that it could read."""
 
 
 class ProbeConfig(msgspec.Struct):
-    """The probe's one argument."""
+    """The probe's configuration, which is its only argument."""
 
     interval: float
     profiling: bool
@@ -40,7 +40,7 @@ class Topology(msgspec.Struct, tag=True):
 
 class XidEvents(msgspec.Struct, tag=True):
     xids: list[tuple[Xid, int]]
-    """Each with how often."""
+    """Each Xid, with the number of times that it was raised."""
 
 
 Message = Driver | NoDriver | Device | Unreadable | Topology | Reading | XidEvents

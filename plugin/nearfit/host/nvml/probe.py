@@ -1,4 +1,4 @@
-"""The child process. Each GPU has its own thread, so one that hangs or fails does so alone."""
+"""The probe process. Each GPU has its own thread, so a GPU that hangs or fails does not affect the others."""
 
 import contextlib
 import os
@@ -68,7 +68,7 @@ class _Probe:
         self._map_topology(driver.count)
 
     def _map_topology(self, count: int) -> None:
-        """Once every GPU has been tried or the rest seem hung, and again when one turns up later."""
+        """Sends the PCIe topology once every GPU has answered or timed out, and again after each late one."""
         tried: dict[int, Handle | None] = {}
         while True:
             try:
@@ -104,14 +104,15 @@ class _Probe:
             self._send(XidEvents(list(burst.items())))
 
     def _sample(self, handle: Handle, device: Device, events: Events, xid_failure: str) -> None:
-        """Until the GPU enters or leaves MIG mode."""
+        """Samples the GPU until it enters or leaves MIG mode."""
         telemetry, capper = Telemetry(handle, self._interval, profiling=self._profiling), MemoryCapper(handle)
         window, misses = max(self._interval, _SHORTEST_WINDOW), 0
         while True:
-            # Taking turns costs less than fighting over the interpreter, and nobody waits long for one.
+            # Sampling one GPU at a time costs less CPU than competing for the GIL. The wait is short, so that
+            # a hung GPU cannot block the others.
             has_lock = self._sampling.acquire(timeout=_LOCK_TIMEOUT)
             try:
-                # Stamped first, so that what comes back from a long hang does not pass for new.
+                # The time is taken first, so that a reading that returns from a long hang counts as old.
                 taken = time.monotonic()
                 values, failures = telemetry.read()
                 if xid_failure == FAILED:
@@ -125,7 +126,7 @@ class _Probe:
                 misses = 0
             except Error as error:
                 misses += 1
-                # A reset may end its registration.
+                # A reset may end the GPU's registration for Xid events.
                 xid_failure = FAILED if is_lost(error) else xid_failure
                 if is_lost(error) or misses >= _FAILURES_FOR_FAULT:
                     self._send(
@@ -135,7 +136,7 @@ class _Probe:
                     )
             if has_lock:
                 self._sampling.release()
-            # On a shared beat, so that the parent wakes once for all the GPUs.
+            # Samples are aligned to the interval, so that the parent wakes once for all the GPUs.
             time.sleep(self._interval - time.monotonic() % self._interval)
             try:
                 if identity.in_mig_mode(handle) != device.mig:
@@ -172,7 +173,7 @@ def main() -> None:
     tasks = TaskRunner()
     probe = _Probe(config, tasks)
     tasks.start("nvml", partial(_trial, config.library) if config.trial else probe.run)
-    # The parent holds the other end, so this ends however the parent does.
+    # The parent holds the other end of this pipe, so the loop ends even if the parent is killed.
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):
             probe.wanted_caps = msgspec.json.decode(line)

@@ -1,4 +1,4 @@
-"""The parent's side: keeps a probe running, and replaces one that has died, hung or lost a GPU."""
+"""Keeps a probe process running, and replaces one that has died, hung or lost a GPU."""
 
 import contextlib
 import logging
@@ -102,7 +102,7 @@ class NvmlGpus(GpuSource):
 
     def _should_replace(self, good: int) -> bool:
         """A probe that still reads some GPUs stays until a trial shows that a new one would read more."""
-        # A process stuck in the driver may outlive SIGKILL. One such is enough.
+        # A process that is stuck in the driver may survive SIGKILL, so at most one is left behind.
         if self._abandoned and self._abandoned.poll() is None:
             return False
         if not good:
@@ -119,7 +119,10 @@ class NvmlGpus(GpuSource):
         return False
 
     def _listen(self, stdin: IO[bytes], output: IO[bytes]) -> None:
-        """The last probe's census stays in force until this one's is whole, so that nothing flaps."""
+        """Reads the probe's messages until it ends or must be replaced.
+
+        The previous inventory is kept until this probe's is complete, so that the device lists do not flap.
+        """
         inventory, mapped, shown = DeviceInventory(), False, None
         began = counted = time.monotonic()
         sent_caps: Caps | None = None
@@ -166,7 +169,7 @@ class NvmlGpus(GpuSource):
             self.settled.set()
 
     def _spawn(self, *, trial: bool) -> subprocess.Popen[bytes]:
-        # Looked for each time, since the driver may be installed after we start.
+        # The library is looked up each time, because the driver may be installed after nearfit starts.
         config = ProbeConfig(self.interval, self._profiling, str(find_library(self._roots) or ""), trial)
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "nearfit.host.nvml.probe", msgspec.json.encode(config)],
@@ -180,7 +183,7 @@ class NvmlGpus(GpuSource):
 
 
 def _merged(old: DeviceInventory, new: DeviceInventory) -> DeviceInventory:
-    """A GPU that the new probe has not reached yet is still as the old one described it."""
+    """Keeps the old probe's description of each GPU that the new probe has not reached yet."""
     if old.count != new.count:
         return new
     known = {device.uuid for device in new.devices.values()}
@@ -207,7 +210,7 @@ def _updated(inventory: DeviceInventory, message: Device | Unreadable | Topology
 
 
 def _messages(output: IO[bytes]) -> Iterator[Message | None]:
-    """None after each silent second, so that the caller can watch the clock."""
+    """Yields the probe's messages, and None after each silent second so that the caller can time out."""
     pending = b""
     poller = select.poll()
     poller.register(output, select.POLLIN)

@@ -1,4 +1,4 @@
-"""The driver's own memory cap for a cgroup, which it has from R615."""
+"""Sets the driver's memory cap for a cgroup. Drivers support this from R615."""
 
 import os
 import time
@@ -22,7 +22,10 @@ class MemoryCapper:
         self._failure: tuple[str, str] | None = None
 
     def apply(self, wanted: Mapping[str, int], failures: dict[str, str]) -> dict[str, int]:
-        """Returns the caps that were read back as wanted. A hard limit ends with its cgroup."""
+        """Sets the caps, and returns those that read back correctly.
+
+        A cap ends when its cgroup is removed.
+        """
         if time.monotonic() >= self._recheck_due:
             self._tried, self._wanted, self._recheck_due = {}, None, time.monotonic() + _RECHECK_SECONDS
         if wanted is not self._wanted:
@@ -33,7 +36,7 @@ class MemoryCapper:
 
     def _try(self, wanted: Mapping[str, int]) -> None:
         tried, unsupported = {}, UNSUPPORTED in self._tried.values()
-        # Children first, since clearing a child's soft limit also takes it out of its parent's.
+        # Children are set first, because clearing a child's soft limit also subtracts it from its parent's.
         for cap in sorted(wanted.items(), reverse=True):
             tried[cap] = (
                 self._tried[cap] if cap in self._tried else UNSUPPORTED if unsupported else self._set(*cap)
@@ -45,11 +48,11 @@ class MemoryCapper:
         self._failure = next(failed, None)
 
     def _set(self, cgroup: str, size: int) -> str:
-        """Why it failed, if it did."""
+        """Returns the reason for a failure, or an empty string."""
         try:
             # With dmem, a soft limit is added to every ancestor and stays there after the cgroup is removed.
-            # So ours is 0, and one that an earlier release set is cleared.
-            # A cgroup that cannot take a cap reads as its parent, so only one that we have set is believed.
+            # nearfit therefore sets the soft limit to 0, which also clears one from an earlier release.
+            # A cgroup that cannot have a cap reports its parent's, so only a cap that we set is trusted.
             if self._get(cgroup) != (0, size) or self._held.get(cgroup) != size:
                 limits = pynvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), 0, size)
                 pynvml.nvmlDeviceSetMemoryLimits_v1(self._handle, limits)
@@ -59,7 +62,7 @@ class MemoryCapper:
         return ""
 
     def _get(self, cgroup: str) -> tuple[int, int] | None:
-        """The soft and the hard limit."""
+        """Returns the soft and the hard limit, or None if the cgroup has none."""
         limits = pynvml.c_nvmlGetMemoryLimits_v1_t(os.fsencode(cgroup))
         try:
             pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, limits)

@@ -1,4 +1,4 @@
-"""What NVML's failures mean."""
+"""Classifies NVML's errors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,14 +24,17 @@ def is_absent(error: pynvml.NVMLError) -> bool:
 
 
 def reason(error: pynvml.NVMLError) -> str:
-    """Raises again if the GPU is lost, since that is no single query's failure."""
+    """Returns why a query failed.
+
+    If the GPU is lost, the error is raised again, as it affects every query.
+    """
     if is_lost(error):
         raise error
     return UNSUPPORTED if is_absent(error) else FAILED
 
 
 def optional(call: Callable[..., Any], *args: object) -> Any:
-    """None for any failure short of a lost GPU."""
+    """Returns None if the call fails, unless the GPU is lost."""
     try:
         return call(*args)
     except Error as error:
@@ -42,7 +45,7 @@ def optional(call: Callable[..., Any], *args: object) -> Any:
 
 
 def if_supported(call: Callable[..., Any], *args: object) -> Any:
-    """None where the GPU or the driver lacks the call."""
+    """Returns None if the GPU or the driver does not support the call."""
     try:
         return call(*args)
     except Error as error:

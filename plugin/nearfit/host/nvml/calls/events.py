@@ -1,4 +1,4 @@
-"""Xid events, from all the GPUs through one set."""
+"""Receives the Xid events of all the GPUs through one NVML event set."""
 
 import ctypes
 import time
@@ -13,7 +13,7 @@ from nearfit.model.units import LARGEST_XID, GpuUuid
 
 _WAIT_MS = 60_000
 _PAUSE_AFTER_ERROR = 1
-# A flood of Xids costs a few percent of a core, and no more.
+# These two limit the cost of a flood of Xids to a few percent of a core.
 _LARGEST_BURST = 200
 _PAUSE_AFTER_BURST = 0.1
 
@@ -36,7 +36,7 @@ class Events:
             self.failure = UNSUPPORTED if is_absent(error) else FAILED
 
     def add(self, handle: Handle, uuid: GpuUuid) -> str:
-        """Why the GPU's Xids will not come, if so. Harmless to repeat."""
+        """Registers the GPU, and returns the reason if that fails. It is safe to call again."""
         self._uuids[_address(handle)] = uuid
         if not self._set:
             return self.failure or FAILED
@@ -47,7 +47,7 @@ class Events:
         return ""
 
     def bursts(self) -> Iterator[Counter[Xid]]:
-        """For as long as the process lives, or not at all with a driver that has no events."""
+        """Yields batches of Xids forever, or nothing if the driver does not support events."""
         while not self._set and self.failure == FAILED:
             time.sleep(_PAUSE_AFTER_ERROR)
             self._open()

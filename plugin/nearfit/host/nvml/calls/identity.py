@@ -1,4 +1,4 @@
-"""What does not change about a GPU: its name, size and links."""
+"""Reads a GPU's fixed properties, such as its name, memory size and links."""
 
 import ctypes
 
@@ -23,7 +23,7 @@ def start(library: str) -> Driver:
     except Error as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or not library:
             raise
-        # Once it is loaded, the loader finds it by its name.
+        # Once the library is loaded by its path, pynvml can load it by its name.
         try:
             ctypes.CDLL(library)
         except OSError as failure:
@@ -33,27 +33,27 @@ def start(library: str) -> Driver:
 
 
 def _excluded() -> tuple[str, ...]:
-    """The bus ids of the GPUs in the kernel module's NVreg_ExcludedGpus."""
+    """Returns the bus IDs of the GPUs in the kernel module's NVreg_ExcludedGpus."""
     count = optional(pynvml.nvmlGetExcludedDeviceCount) or 0
     found = (optional(pynvml.nvmlGetExcludedDeviceInfoByIndex, index) for index in range(count))
     return tuple(info.pci.busId for info in found if info)
 
 
 def memory(handle: Handle) -> tuple[int, int, int] | None:
-    """Total, reserved and used. None on a GPU with unified memory."""
+    """Returns the total, reserved and used bytes, or None for a GPU with unified memory."""
     query = pynvml.nvmlDeviceGetMemoryInfo
     info = if_supported(query, handle, pynvml.nvmlMemory_v2) or if_supported(query, handle)
     return (info.total, getattr(info, "reserved", 0), info.used) if info and info.total else None
 
 
 def in_mig_mode(handle: Handle) -> bool:
-    """Now, or after the next reset."""
+    """Whether the GPU is in MIG mode, or will be after its next reset."""
     return any(if_supported(pynvml.nvmlDeviceGetMigMode, handle) or ())
 
 
 def identify(index: int) -> tuple[Handle, Device]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    # A GPU in MIG mode tells its size only to a privileged caller.
+    # A GPU in MIG mode reports its size only to a privileged caller.
     mig = in_mig_mode(handle)
     total, reserved, _ = (optional(memory, handle) if mig else memory(handle)) or (None, 0, 0)
     pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)

@@ -1,4 +1,4 @@
-"""The processes on a GPU: each once, whichever of the driver's lists it is in."""
+"""Lists the processes on a GPU. A process that is in several of the driver's lists counts once."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,10 @@ _Shares = tuple[int | None, int | None, int | None]
 
 
 def _listed(call: Callable[..., Any], *args: object, empty: tuple[int, ...] = ()) -> list[Any] | str:
-    """The entries, or why there are none. A list can grow between the calls for its size and its entries."""
+    """Returns the entries, or the reason for a failure.
+
+    It retries, because a list can grow between the call for its size and the call for its entries.
+    """
     for _ in range(_TRIES):
         try:
             return list(call(*args))
@@ -63,7 +66,7 @@ def read_processes(
 
 
 def _shares(handle: Handle, window: float, failures: dict[str, str]) -> tuple[dict[int, _Shares], _Shares]:
-    """Each busy process's newest sample, and what holds for the others."""
+    """Returns each busy process's newest utilization, and the utilization to assume for the others."""
     since = int((time.time() - window) * 1e6)
     samples = _listed(pynvml.nvmlDeviceGetProcessUtilization, handle, since, empty=_NONE)
     if isinstance(samples, str):

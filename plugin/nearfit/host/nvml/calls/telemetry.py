@@ -1,4 +1,4 @@
-"""A GPU's own readings. Each query fails alone."""
+"""Reads a GPU's telemetry. A query that fails does not affect the others."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class _Query(NamedTuple):
     read: Callable[[Handle], Sequence[float]]
     most: float = _ANY
     slow: bool = False
-    """It seldom changes, and is read every few seconds."""
+    """Whether the value changes so seldom that it is read only every few seconds."""
 
 
 def _memory(handle: Handle) -> tuple[int, int, int]:
@@ -135,7 +135,10 @@ class Telemetry:
         self._failures: dict[str, str] = {}
 
     def read(self) -> tuple[dict[str, float], dict[str, str]]:
-        """The values and the failures. Raises if the GPU is lost, or gives neither memory nor utilization."""
+        """Returns the values and the failures.
+
+        It raises an error if the GPU is lost, or reports neither memory nor utilization.
+        """
         everything = time.monotonic() >= self._slow_due
         for name, query in self._queries.items():
             if everything or not (query.slow or self._failures.get(name) == UNSUPPORTED):
@@ -168,7 +171,7 @@ class Telemetry:
 
 
 class _Profiler:
-    """The profiling counters are differences between two samples, over 100 ms apart."""
+    """Reads the profiling counters, which NVML computes from two samples that are over 100 ms apart."""
 
     def __init__(self) -> None:
         self._samples: list[object] = []
