@@ -116,7 +116,7 @@ def test_the_demo_runs_every_step_and_leaves_no_files(short_dir):
     for part in (
         "Simulated: four 80 GiB GPUs",
         "needs 50 GiB on one GPU; the best has 19 (GPU 0 has 17 GiB in use beyond its allocations)",
-        "All 4 grants are as they were",
+        "All 4 allocations are unchanged",
         'nearfit_container_gpu_memory_used_bytes{pod="notebook"',
     ):
         assert part in text

@@ -99,9 +99,9 @@ CASES = {
     "fault cgroup-driver: The kubelet uses systemd and": lambda p: (p.root / "cgroup/kubepods").rename(
         p.root / "cgroup/kubepods.slice"
     ),
-    "warning memory-manager: It pins": lambda p: (p.root / "kubelet/memory_manager_state").write_text(
-        '{"policyName": "Static"}'
-    ),
+    "warning memory-manager: The kubelet's Memory Manager pins": lambda p: (
+        p.root / "kubelet/memory_manager_state"
+    ).write_text('{"policyName": "Static"}'),
     "warning numa: The NUMA node of GPU 1 is unknown": lambda p: p.rig.standin.describe(
         gpu(0), gpu(1, numa=None)
     ),
@@ -129,8 +129,11 @@ def test_a_check_that_could_not_run_does_not_pass(doctor):
     doctor.stop()
     doctor.rig.kubelet.stop()
     found = doctor.findings()
-    assert "warning cdi: It was not checked" in found and "warning cgroup-driver: It was not checked" in found
-    assert "fault kubelet: Nothing answers" in found
+    assert (
+        "warning cdi: The runtime was not checked" in found
+        and "warning cgroup-driver: The runtime was not checked" in found
+    )
+    assert "fault kubelet: No kubelet answers" in found
 
 
 def test_a_conflicting_plugin_is_named(doctor):
@@ -145,5 +148,5 @@ def test_its_own_pid_namespace_is_a_fault(doctor):
     if subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("this user may not make namespaces")
     assert doctor.findings(through=unshare).startswith(
-        "fault pid-namespace: The kubelet's process is out of sight"
+        "fault pid-namespace: The kubelet's process is not visible"
     )

@@ -171,7 +171,7 @@ def test_unknown_locality_is_neither_the_first_node_nor_the_last(rig):
     assert [row["numa"] for row in rig.node.status()["gpus"]] == [None, None]
     assert gpus_of(rig.run("a", {MEMORY: 10, HOST: 8})) == [1]
     text = nearfit("status", "--state-dir", rig.host.state).stdout
-    assert "locality cannot be promised" in " ".join(text.split())
+    assert "local memory is not guaranteed" in " ".join(text.split())
 
 
 @pytest.mark.parametrize(

@@ -94,8 +94,8 @@ class _Demo:
         node = self._start_node()
         after = self._report()
         if (after.grants, after.pins) != (before.grants, before.pins):
-            raise NearfitError("the grants changed over the restart. Please report this.")
-        self._say(f"All {len(after.grants)} grants are as they were.")
+            raise NearfitError("the allocations changed during the restart. Please report this.")
+        self._say(f"All {len(after.grants)} allocations are unchanged.")
 
         _wait(
             lambda: bool(

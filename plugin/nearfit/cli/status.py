@@ -27,9 +27,9 @@ def fetch_report(state_dir: Path, log_root: Path) -> Report:
         raise NearfitError(f"{error}. Start 'nearfit node', which rebuilds it.") from None
     if state is None:
         raise NearfitError(
-            f"no node keeps its state in {state_dir}. Start 'nearfit node', or set --state-dir."
+            f"there is no node state in {state_dir}. Start 'nearfit node', or set --state-dir."
         )
-    warning = f"The plugin {cause}. This is its last checkpoint."
+    warning = f"The plugin {cause}. This status comes from its last checkpoint."
     return report(state, read_names(log_root), [warning, *state.overcommitments()], None)
 
 

@@ -30,7 +30,7 @@ def draw(report: Report, console: Console) -> None:
         if table.row_count:
             console.print(table, "")
     if not report.grants and not report.pins and not report.qrm:
-        console.print("Nothing is granted.")
+        console.print("Nothing is allocated.")
     for label, style, text in _notes(report):
         line = Table.grid(padding=(0, 1))
         line.add_column(no_wrap=True, style=style)
@@ -64,7 +64,7 @@ def _state(gpu: GpuRow) -> Text:
 
 
 def _gpus(report: Report, blocks: str) -> Table:
-    table = _table(">GPU", "Model", ">NUMA", "Memory booked", ">GiB", ">Compute", "Pool")
+    table = _table(">GPU", "Model", ">NUMA", "Memory allocated", ">GiB", ">Compute", "Pool")
     for gpu in report.gpus:
         table.add_row(
             str(gpu.index),
@@ -79,7 +79,7 @@ def _gpus(report: Report, blocks: str) -> Table:
 
 
 def _numa(report: Report, blocks: str) -> Table:
-    table = _table(">NUMA", "Host memory booked", ">GiB", ">Pods")
+    table = _table(">NUMA", "Host memory allocated", ">GiB", ">Pods")
     for node in report.numa:
         if node.allocatable_bytes or node.assigned_bytes:
             table.add_row(
@@ -146,7 +146,7 @@ def _notes(report: Report) -> Iterator[tuple[str, str, str]]:
         yield (
             "Note",
             "cyan",
-            f"The NUMA node of GPU {', '.join(unknown)} is unknown: locality cannot be promised.",
+            f"The NUMA node of GPU {', '.join(unknown)} is unknown, so local memory is not guaranteed.",
         )
     for gpu in report.gpus:
         if gpu.memory_numa is not None and not gpu.local:

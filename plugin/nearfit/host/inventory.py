@@ -86,9 +86,9 @@ class Inventory:
     def warnings(self) -> Iterator[str]:
         inventory = self._source.inventory
         if inventory.error:
-            yield f"{inventory.error}. No GPU is offered. If the node has none, set --gpu-backend=none."
+            yield f"{inventory.error}. No GPU is advertised. If there is none, set --gpu-backend=none."
         elif not inventory.complete:
-            yield "NVML has not yet answered for every GPU. Those it has not are left out."
+            yield "NVML has not answered for every GPU yet. A GPU is not advertised until it does."
         named = {gpu.index for gpu in self._hardware.gpus}
         for index, reason in inventory.unreadable.items():
             if index not in named:
@@ -99,7 +99,7 @@ class Inventory:
             yield f"{problem} {UPGRADE_DRIVER}"
         yield from self._holds.warnings()
         if indexes := [gpu.index for gpu in self._hardware.gpus if self._misses_xids(gpu.uuid)]:
-            yield f"NVML does not pass on the Xids of GPU {join_ids(indexes)}, so its errors may go unseen."
+            yield f"NVML does not pass on the Xids of GPU {join_ids(indexes)}, so its errors may be missed."
 
     def _misses_xids(self, uuid: GpuUuid) -> bool:
         reading = self._source.readings.get(uuid)

@@ -19,7 +19,7 @@ _WORD = 8 * ctypes.sizeof(ctypes.c_ulong)
 def migrate_pages(pid: int, sources: Set[NumaId], targets: Set[NumaId]) -> None:
     """Blocks until the kernel has moved all the pages that it can."""
     if (number := _MIGRATE_PAGES.get(platform.machine())) is None:
-        raise NearfitError(f"nearfit does not know the call on {platform.machine()}")
+        raise NearfitError(f"nearfit does not know the number of migrate_pages(2) on {platform.machine()}")
     words = max(*sources, *targets) // _WORD + 1
 
     def mask(nodes: Set[NumaId]) -> ctypes.Array[ctypes.c_ulong]:

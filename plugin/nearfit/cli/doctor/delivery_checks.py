@@ -11,7 +11,7 @@ from nearfit.node.frontends.deviceplugin.whole_specs import WholeSpecs
 def toolkit(node: Node) -> Iterator[Finding]:
     survey = node.delivery.survey
     if not survey.gpus or node.settings.gpu_backend != "nvml":
-        yield skipped("There is no real GPU to hand over.")
+        yield skipped("There is no real GPU to deliver to containers.")
     elif findings := [*survey.findings(), *_stale_specs(node)]:
         yield from (from_text(Result.FAULT if f.blocks else Result.WARNING, f.text) for f in findings)
     elif survey.source and survey.source.covers(survey.gpus):

@@ -41,7 +41,7 @@ def driver(node: Node) -> Iterator[Finding]:
             yield fault(f"GPU {gpu.index} is unhealthy: {gpu.fault}.", _KERNEL_LOG)
         elif gpu.pool is Pool.NONE and not node.exporter_only:
             yield warning(
-                f"GPU {gpu.index} is in MIG mode, and is not offered.",
+                f"GPU {gpu.index} is in MIG mode, and is not advertised.",
                 f"Run 'nvidia-smi -i {gpu.index} -mig 0'.",
             )
 
@@ -53,14 +53,14 @@ def locality(node: Node) -> Iterator[Finding]:
     far = [gpu.index for gpu in machine.gpus if gpu.numa is not None and not machine.is_local(gpu)]
     if not with_memory:
         yield warning(
-            "sysfs shows no NUMA node, so no host memory is offered.",
+            "sysfs shows no NUMA node, so no host memory is advertised.",
             "Check --sys-root, and that the kernel has NUMA.",
         )
     elif not machine.gpus:
         yield skipped("There is no GPU.")
     elif unknown and len(with_memory) > 1:
         yield warning(
-            f"The NUMA node of GPU {join_ids(unknown)} is unknown, so memory near it cannot be promised.",
+            f"The NUMA node of GPU {join_ids(unknown)} is unknown, so local memory is not guaranteed.",
             "Give its PCI bus a node in the firmware or hypervisor, or write one to sysfs's numa_node.",
         )
     elif far:
@@ -70,5 +70,7 @@ def locality(node: Node) -> Iterator[Finding]:
         )
     else:
         yield ok(
-            "Each GPU has host memory on its own node." if len(with_memory) > 1 else "There is one node."
+            "Each GPU has host memory on its own NUMA node."
+            if len(with_memory) > 1
+            else "There is only one NUMA node."
         )

@@ -27,7 +27,7 @@ from nearfit.node.manager.transaction import Transaction
 from nearfit.runtime.tasks import TaskRunner
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_SOCKET_FIX = "Check that the kubelet runs, --kubelet-dir and --device-plugin-dir, and that you are root."
+_SOCKET_FIX = "Run as root, and check the kubelet, --kubelet-dir and --device-plugin-dir."
 
 
 def _socket(node: Node) -> Path:
@@ -43,9 +43,9 @@ def sockets(node: Node) -> Iterator[Finding]:
         check_directory(path.parent)
         device_checkpoint_file(node.settings.plugins_dir).read()
     yield (
-        fault(f"Nothing answers on {path}.", _SOCKET_FIX)
+        fault(f"No kubelet answers on {path}.", _SOCKET_FIX)
         if listener(path) is None
-        else ok(f"It listens on {path}.")
+        else ok(f"The kubelet listens on {path}.")
     )
 
 
@@ -58,7 +58,7 @@ def version(node: Node) -> Iterator[Finding]:
         yield skipped(f"{supported}, and could not read this node's version: {error}")
         return
     if (minor := minor_of(found)) is None:
-        yield skipped(f"{supported}, and no API server tells this node's version.")
+        yield skipped(f"{supported}, and there is no API server to ask for this node's version.")
     elif minor < OLDEST_MINOR:
         yield fault(
             f"The kubelet is {quote(found)}, and {supported}.",
@@ -77,11 +77,13 @@ def pid_namespace(node: Node) -> Iterator[Finding]:
     """The kernel reports PID 0 for a socket's peer that is outside our PID namespace."""
     pid, fix = listener(_socket(node)), "Set hostPID: true."
     if pid == 0:
-        yield fault("The kubelet's process is out of sight, so GPU use cannot be attributed.", fix)
+        yield fault("The kubelet's process is not visible, so GPU use cannot be attributed.", fix)
     elif pid or os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE:
-        yield ok("The host's processes are in sight.")
+        yield ok("The host's processes are visible.")
     else:
-        yield warning("This may not be the host's, and there is no kubelet to compare with.", fix)
+        yield warning(
+            "This may not be the host's PID namespace, and there is no kubelet to compare with.", fix
+        )
 
 
 def conflicting_plugin(node: Node) -> Iterator[Finding]:
@@ -92,20 +94,21 @@ def conflicting_plugin(node: Node) -> Iterator[Finding]:
     ):
         yield fault(
             f"Another GPU plugin, {conflict.name}, advertises GPUs of this node, so nearfit withholds them.",
-            "Take it off this node, or run only 'nearfit exporter' beside it.",
+            "Remove that plugin from this node, or run only 'nearfit exporter' beside it.",
         )
     else:
-        yield ok("There is none.")
+        yield ok("No other plugin advertises these GPUs.")
 
 
 def memory_manager(node: Node) -> Iterator[Finding]:
     if KubeletManagerState(node.settings.kubelet_dir).pins_memory():
         yield warning(
-            "It pins Guaranteed pods by books of its own, so together we can overfill a NUMA node.",
+            "The kubelet's Memory Manager pins Guaranteed pods without counting nearfit's allocations, "
+            "so the two together can overcommit a NUMA node.",
             "Set the kubelet's memoryManagerPolicy to None, or cover its pods with --reserved-memory.",
         )
     else:
-        yield ok("It is off.")
+        yield ok("The kubelet's Memory Manager is off.")
 
 
 def qrm(node: Node) -> Iterator[Finding]:
@@ -122,10 +125,10 @@ def qrm(node: Node) -> Iterator[Finding]:
     if katalyst_serves(settings):
         yield fault(
             "Katalyst's own memory plugin is running, so nearfit waits.",
-            "Take qrm_memory_plugin out of its --agents.",
+            "Remove qrm_memory_plugin from Katalyst's --agents.",
         )
     else:
-        yield ok(f"Its socket goes in {settings.qrm_dir}, and {len(new)} pods are yet to be imported.")
+        yield ok(f"The QRM socket goes in {settings.qrm_dir}, and {len(new)} pods are yet to be imported.")
 
 
 def logs(node: Node) -> Iterator[Finding]:
@@ -134,7 +137,7 @@ def logs(node: Node) -> Iterator[Finding]:
         yield ok(f"{len(list_names(root / 'containers'))} containers have links in {root}.")
     else:
         yield warning(
-            f"{root}/containers is not there, so metrics will have IDs for names.",
+            f"{root}/containers does not exist, so metrics will show IDs instead of names.",
             "Point --log-root at the host's /var/log.",
         )
 
@@ -144,11 +147,12 @@ def directories(node: Node) -> Iterator[Finding]:
     for flag, path in (("--state-dir", settings.state_dir), ("--cdi-dir", settings.cdi_dir)):
         there = require_writable(path, flag)
         if (disk := os.statvfs(there)).f_blocks and not disk.f_bfree:
-            yield fault(f"{there} is full, so no pod can be placed.", "Free some room there.")
+            yield fault(f"{there} is full, so no pod can be placed.", "Free some space on that file system.")
             return
     try:
         state = read_state(settings.state_dir)
     except Damaged as error:
         yield warning(f"{error}.", "Start 'nearfit node', which rebuilds it.")
     else:
-        yield ok(f"They are writable, and {len(state.of(SLICES)) if state else 0} pods have grants.")
+        pods = len(state.of(SLICES)) if state else 0
+        yield ok(f"The state and CDI directories are writable, and {pods} pods have allocations.")

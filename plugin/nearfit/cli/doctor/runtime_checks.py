@@ -13,7 +13,8 @@ _CONSEQUENCE = "no slice can get its GPU"
 
 def _unknown(why: str) -> Finding:
     return warning(
-        f"It was not checked: {why}.", "Run as root in the host's PID namespace, or give --runtime-socket."
+        f"The runtime was not checked: {why}.",
+        "Run as root in the host's PID namespace, or give --runtime-socket.",
     )
 
 
@@ -41,7 +42,7 @@ def cdi(node: Node) -> Iterator[Finding]:
             "Set --cdi-dir to one of those, mounted at the same path as on the host.",
         )
     else:
-        yield ok(f"It is on in {runtime}.")
+        yield ok(f"CDI is on in {runtime}.")
 
 
 def cgroup_mount(node: Node) -> Iterator[Finding]:
@@ -56,7 +57,7 @@ def cgroup_mount(node: Node) -> Iterator[Finding]:
     elif not os.access(f"{top.path}/cpuset.mems", os.W_OK):
         yield fault(f"{top.path} is not writable.", "Run as root, and mount --cgroup-root read-write.")
     else:
-        yield ok(f"Version {1 if top.v1 else 2}, writable, with the pods under {top.path}.")
+        yield ok(f"cgroup v{1 if top.v1 else 2} is writable, and the pods are under {top.path}.")
 
 
 def cgroup_driver(node: Node) -> Iterator[Finding]:
@@ -69,11 +70,13 @@ def cgroup_driver(node: Node) -> Iterator[Finding]:
         return
     runtime = node.runtime
     if not isinstance(runtime, Runtime) or runtime.systemd is None:
-        yield _unknown(runtime if isinstance(runtime, str) else f"{runtime} does not say")
+        yield _unknown(
+            runtime if isinstance(runtime, str) else f"{runtime} does not report its cgroup driver"
+        )
     elif kubelets != (runtimes := "systemd" if runtime.systemd else "cgroupfs"):
         yield fault(
             f"The kubelet uses {kubelets} and {runtime} uses {runtimes}, so pins would not reach containers.",
-            "Give both the same: cgroupDriver in the kubelet, SystemdCgroup in containerd.",
+            "Make the kubelet's cgroupDriver and containerd's SystemdCgroup agree.",
         )
     else:
         yield ok(f"The kubelet and {runtime} both use {kubelets}.")

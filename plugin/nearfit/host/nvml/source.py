@@ -56,7 +56,7 @@ class NvmlGpus(GpuSource):
         )
         self._sample_times = DurationHistogram(
             "nearfit_nvml_sample_duration_seconds",
-            "How long the driver took over each sample of a GPU.",
+            "How long the driver took to return each sample of a GPU.",
             registry=registry,
         )
         self._child: subprocess.Popen[bytes] | None = None
@@ -159,7 +159,8 @@ class NvmlGpus(GpuSource):
             stuck = now - began > self._timeout and (good != inventory.count or self.expects_more)
             if stuck and self._should_replace(good):
                 log.warning(
-                    "a GPU has been missing or unreadable for %.0f s; starting NVML afresh", self._timeout
+                    "a GPU has been missing or unreadable for %.0f s; restarting the NVML probe",
+                    self._timeout,
                 )
                 return
             if not self._tasks.is_running:
