@@ -19,17 +19,24 @@ class DeliverySettings(GpuSettings, RuntimeSettings):
             "envvar",
             "LIST",
             values.choices("envvar", "cdi-cri"),
-            "How whole GPUs reach the runtime: envvar, cdi-cri or both.",
+            "How whole GPUs are passed to the runtime: envvar, cdi-cri or both.",
         ),
     ]
     cdi_dir: Annotated[Path, directory("/var/run/cdi", "Where the container runtime reads CDI specs.")]
     toolkit_cdi: Annotated[
         str,
-        one_of("optional", "required", help="With required, NVIDIA's runtime alone delivers no GPU."),
+        one_of(
+            "optional", "required", help="Whether GPUs need a CDI spec even if NVIDIA's runtime is installed."
+        ),
     ]
     toolkit_cdi_dirs: Annotated[
         tuple[Path, ...],
-        Option("/etc/cdi", "DIRS", values.paths, "Where else the NVIDIA toolkit's CDI spec may be."),
+        Option(
+            "/etc/cdi",
+            "DIRS",
+            values.paths,
+            "Further directories to search for the NVIDIA toolkit's CDI spec.",
+        ),
     ]
     driver_dir: Annotated[
         Path | None,

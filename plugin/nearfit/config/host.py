@@ -18,16 +18,24 @@ class HostSettings:
     device_plugin_dir: Annotated[
         Path | None,
         Option(
-            "none", "DIR", values.optional_path, "The kubelet's plugin sockets, if not in its root directory."
+            "none",
+            "DIR",
+            values.optional_path,
+            "The directory of the kubelet's plugin sockets, if it is not under --kubelet-dir.",
         ),
     ]
     state_dir: Annotated[
-        Path, directory("/var/lib/nearfit", "For the checkpoint, the GPUs' holds and the status socket.")
+        Path,
+        directory(
+            "/var/lib/nearfit", "The directory for the checkpoint, the GPUs' holds and the status socket."
+        ),
     ]
     sys_root: Annotated[Path, directory("/sys", "The host's sysfs.")]
     proc_root: Annotated[Path, directory("/proc", "The host's procfs.")]
-    cgroup_root: Annotated[Path, directory("/sys/fs/cgroup", "The host's cgroups, writable.")]
-    log_root: Annotated[Path, directory("/var/log", "The host's logs, whose links name containers.")]
+    cgroup_root: Annotated[Path, directory("/sys/fs/cgroup", "The host's cgroups, which must be writable.")]
+    log_root: Annotated[
+        Path, directory("/var/log", "The host's log directory, whose links give containers' names.")
+    ]
 
     @property
     def host_root(self) -> Path:
@@ -61,7 +69,8 @@ class HealthSettings(HostSettings):
             "catalog,109",
             "LIST",
             values.xids,
-            "Xids that leave a GPU healthy: none, all, or a list, in which catalog is the harmless ones.",
+            "Xids that leave a GPU healthy: none, all, or a list, "
+            "in which catalog stands for the harmless ones.",
         ),
     ]
     quiet_period: Annotated[
@@ -85,13 +94,18 @@ class GpuSettings(HealthSettings):
             "none",
             "LIST",
             values.gpu_selection,
-            "GPUs to offer as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
+            "GPUs to advertise as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
         ),
     ]
     gpu_backend: Annotated[str, one_of("nvml", "simulated", "none", help="Where GPUs come from.")]
     simulated_gpus: Annotated[
         tuple[int, ...],
-        Option("80Gi,80Gi,80Gi,80Gi", "SIZES", values.sizes, "The GPUs of --gpu-backend=simulated."),
+        Option(
+            "80Gi,80Gi,80Gi,80Gi",
+            "SIZES",
+            values.sizes,
+            "The size of each GPU under --gpu-backend=simulated.",
+        ),
     ]
     unified_gpu_memory: Annotated[
         int,
@@ -99,12 +113,15 @@ class GpuSettings(HealthSettings):
             "0",
             "SIZE",
             parse_size,
-            "Host memory to slice for each GPU that has none of its own. At 0, such a GPU is offered whole.",
+            "How much host memory to slice for each GPU that has no memory of its own. "
+            "At 0, such a GPU is advertised whole.",
         ),
     ]
     reserved_memory: Annotated[
         Reserve,
-        Option("1Gi", "SIZES", values.reserve, "Kept back on each NUMA node: 2Gi, or 0=4Gi,1=2Gi."),
+        Option(
+            "1Gi", "SIZES", values.reserve, "Host memory to reserve on each NUMA node: 2Gi, or 0=4Gi,1=2Gi."
+        ),
     ]
     sample_interval: Annotated[
         float, Option("1s", "TIME", values.duration(0.01, 3600), "How often each GPU is read.")
@@ -112,6 +129,9 @@ class GpuSettings(HealthSettings):
     driver_roots: Annotated[
         tuple[Path, ...],
         Option(
-            "", "DIRS", values.paths, "Root directories in which to look for NVML if the loader has none."
+            "",
+            "DIRS",
+            values.paths,
+            "Root directories in which to look for NVML if the dynamic loader does not find it.",
         ),
     ]

@@ -20,7 +20,10 @@ class ManagerSettings(HostSettings):
     reboot_grace: Annotated[
         float,
         Option(
-            "5m", "TIME", values.duration(0, 86400), "How long grants wait for their pods after a reboot."
+            "5m",
+            "TIME",
+            values.duration(0, 86400),
+            "How long allocations are kept for their pods after a reboot.",
         ),
     ]
 
@@ -35,12 +38,12 @@ class ControllerSettings:
             "none",
             "TIME",
             values.optional_duration(1, 604800),
-            "Evict a pod that waits longer for its grant.",
+            "Evict a pod that waits longer than this for its allocation.",
         ),
     ]
     node_labels: Annotated[bool, switch("true", "Label the node with its GPUs' model, memory and count.")]
     publish_books: Annotated[
-        bool, switch("true", "Put its GPUs and grants on the node object, for the scheduler.")
+        bool, switch("true", "Publish the GPUs and their allocations on the Node object, for the scheduler.")
     ]
 
 

@@ -20,26 +20,27 @@ class QrmSettings(HostSettings):
             "none",
             "DIR",
             values.optional_path,
-            "Where the QRM caller looks, if not in the kubelet's plugins_registry.",
+            "Where the QRM caller looks for plugins, if not in the kubelet's plugins_registry.",
         ),
     ]
     qrm_enhancement_defaults: Annotated[
-        Mapping[str, str], Option("", "PAIRS", values.pairs, "Values for enhancements that a pod leaves out.")
+        Mapping[str, str],
+        Option("", "PAIRS", values.pairs, "Default values for the QRM enhancements that a pod leaves out."),
     ]
     qrm_debug_annotations: Annotated[
-        tuple[str, ...], Option("", "KEYS", values.keys, "Annotations that mark a pod to be left alone.")
+        tuple[str, ...], Option("", "KEYS", values.keys, "Annotations that tell QRM to leave a pod alone.")
     ]
     qrm_kept_annotations: Annotated[
-        tuple[str, ...], Option("", "KEYS", values.keys, "Further annotations to echo in QRM's replies.")
+        tuple[str, ...], Option("", "KEYS", values.keys, "Further annotations to echo in QRM replies.")
     ]
     qrm_kept_labels: Annotated[
-        tuple[str, ...], Option("", "KEYS", values.keys, "Further labels to echo in them.")
+        tuple[str, ...], Option("", "KEYS", values.keys, "Further labels to echo in QRM replies.")
     ]
     qrm_knobs: Annotated[
         Path | None, Option("none", "FILE", values.optional_path, "Katalyst's file of extra control knobs.")
     ]
     qrm_memory_migrate: Annotated[
-        bool, switch("false", "On cgroup v1, set cpuset.memory_migrate for unbound containers.")
+        bool, switch("false", "On cgroup v1, set cpuset.memory_migrate for containers without NUMA binding.")
     ]
     qrm_residual_grace: Annotated[
         float,
@@ -47,7 +48,7 @@ class QrmSettings(HostSettings):
             "5m",
             "TIME",
             values.duration(1, 86400),
-            "How long a QRM grant outlasts a pod that nobody removed.",
+            "How long to keep the QRM allocation of a pod that has gone, if the caller never removed it.",
         ),
     ]
     katalyst_state: Annotated[
@@ -56,11 +57,11 @@ class QrmSettings(HostSettings):
             "/var/lib/katalyst/qrm_advisor/memory_plugin_state",
             "FILE",
             values.optional_path,
-            "Katalyst's grants, to import if it is there.",
+            "Katalyst's state file, whose allocations nearfit imports if the file exists.",
         ),
     ]
     skip_memory_state_corruption: Annotated[
-        bool, switch("false", "Import them despite a wrong checksum or policy name.")
+        bool, switch("false", "Import Katalyst's state even if its checksum or policy name is wrong.")
     ]
 
     @property
