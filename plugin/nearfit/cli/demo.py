@@ -1,7 +1,6 @@
 """`nearfit demo` runs the real plugin on a simulated host, and explains each step."""
 
 import contextlib
-import re
 import signal
 import sys
 import tempfile
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.padding import Padding
 
@@ -40,7 +40,7 @@ _PODS = {
 }
 # This is the percentage of its slice that each pod appears to use.
 _USE_PERCENT = {"notebook": 190, "inference": 90, "training": 85, "finetune": 0}
-_SERIES = r'^(nearfit_container_gpu_memory_used_bytes)\{.*,(pod="\w+").*(gpu="\d+").*\} (\d+)$'
+_METRIC = "nearfit_container_gpu_memory_used_bytes"
 _LONGEST_TEMP_DIR = 32
 
 
@@ -149,8 +149,13 @@ class _Demo:
 
     def _show_metrics(self, node: NodeProcess, expected: int) -> None:
         def lines() -> list[str]:
-            found = re.findall(_SERIES, node.get("/metrics"), re.MULTILINE)
-            return [f"{name}{{{pod},{gpu},...}} {int(size):.3g}" for name, pod, gpu, size in found]
+            families = text_string_to_metric_families(node.get("/metrics"))
+            return [
+                f'{_METRIC}{{pod="{s.labels["pod"]}",gpu="{s.labels["gpu"]}",...}} {s.value:.3g}'
+                for family in families
+                for s in family.samples
+                if s.name == _METRIC
+            ]
 
         _wait(lambda: len(lines()) == expected)
         for line in lines():
