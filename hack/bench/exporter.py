@@ -62,7 +62,7 @@ def beside_a_kubelet(library):
 
 @contextlib.contextmanager
 def sleepers(count):
-    """Real processes, since the peer reads much of each from procfs."""
+    """Starts real processes, because the peer reads many of each one's procfs files."""
     pids, sleep = [], shutil.which("sleep")
     try:
         pids.extend(os.posix_spawn(sleep, ["sleep", "1800"], {}) for _ in range(count))
@@ -91,7 +91,7 @@ def populate(rig, kubelet, pids):
 
 
 def procfs_surcharge(rig, pids):
-    """What reading the real cgroup files would cost us beyond reading the made-up ones."""
+    """Returns how much longer the real cgroup files take to read than the made-up ones."""
 
     def read(root):
         return statistics.median(

@@ -17,7 +17,7 @@ exporter = PrometheusExporter(devices, hostname="bench")
 server, _ = start_wsgi_server(0, addr="127.0.0.1")
 costs = []
 for _ in range(int(sys.argv[1])):
-    # It reuses some readings for up to a second.
+    # nvitop reuses some readings for up to a second.
     time.sleep(1)
     began = time.process_time()
     for device in devices:

@@ -20,7 +20,7 @@ from tests.support.scheduler import stored_pod
 from tests.support.waiting import eventually
 
 CHURN = 30_000
-# For the machine's noise, and for caches that the larger no longer fits.
+# This allows for the machine's noise, and for CPU caches that the larger case does not fit in.
 _SLACK = 1.2
 _PROBE_PAUSE = 0.02
 SCRAPES = 7

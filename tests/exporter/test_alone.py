@@ -80,7 +80,7 @@ def test_a_reply_over_grpcs_default_limit_is_read(rig, kubelet):
     eventually(lambda: rig.node.series("container_gpu_granted", "pod") == {"a": 1})
 
 
-def test_when_the_kubelet_refuses_use_is_still_shown_and_it_is_asked_gently(rig, kubelet):
+def test_when_the_kubelet_refuses_use_is_still_shown_and_its_rate_limit_is_respected(rig, kubelet):
     kubelet.refusal = grpc.StatusCode.RESOURCE_EXHAUSTED
     kubelet.assign("a", uuid(0))
     rig.standin.also(f"proc gpu=0 pid={rig.outsider('a')[1]} mem=1G")
@@ -95,7 +95,7 @@ def test_when_the_kubelet_refuses_use_is_still_shown_and_it_is_asked_gently(rig,
     assert min(later - earlier for earlier, later in pairwise(kubelet.calls)) >= 2
 
 
-def test_a_pod_made_again_under_its_name_gets_the_grant(rig, kubelet):
+def test_a_pod_recreated_under_the_same_name_gets_the_allocation(rig, kubelet):
     uids = [rig.outsider("web-0")[0] for _ in range(4)]
     for uid in uids[:2] + uids[3:]:
         rig.host.remove_pod(uid)
@@ -188,7 +188,7 @@ def test_without_logs_a_busy_pod_is_not_shown_as_idle_under_its_name(rig, kubele
     assert series("source_up", "source")["logs"] == 0
 
 
-def test_an_odd_name_and_a_mig_gpus_secret_size_cost_only_themselves(rig, kubelet):
+def test_an_undecodable_name_and_a_mig_gpus_hidden_size_affect_only_their_own_series(rig, kubelet):
     rig.standin.describe(gpu(0, extra="mig=1"), gpu(1, extra="name=ODD"))
     rig.standin.also(
         "fail call=nvmlDeviceGetMemoryInfo gpu=0 code=4",

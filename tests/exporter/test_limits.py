@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 
 def limits(rig):
-    """As both the metric and `status` give them."""
+    """Returns the limits in force, on which the metric and `nearfit status` must agree."""
     exported = {
         key[0]: key[1:]
         for key in rig.node.series("container_gpu_limit_info", "pod", "memory", "compute", "gpu")
@@ -255,7 +255,7 @@ def test_one_sample_is_never_an_overrun():
     assert [watchdog.overruns({"a": at}) for at in (0, 0, 1)] == [set(), set(), {"a"}]
 
 
-def test_the_watchdog_is_not_claimed_where_it_cannot_see_or_believe(rig):
+def test_the_watchdog_is_not_claimed_without_a_reliable_reading(rig):
     rig.start(overrun_grace="0")
     pod = rig.run("a", {MEMORY: 10})
     pids = pod.pids["main"], rig.outsider("b")[1]

@@ -49,7 +49,7 @@ def test_containers_that_share_a_gpu_each_show_their_own_use(rig):
     eventually(lambda: a.uid not in rig.node.get("/metrics"))
 
 
-def test_use_outside_any_grant_or_pod_is_shown(rig):
+def test_use_outside_any_allocation_or_pod_is_shown(rig):
     rig.start()
     uid, container_id = "11111111-2222-4333-8444-555555555555", "c" * 64
     for pid, path in {
@@ -199,7 +199,7 @@ def test_a_gpu_lost_before_the_start_shows_as_unhealthy(rig):
     assert rig.node.series("gpu_healthy", "gpu", "uuid") == {("0", ""): 0, ("1", uuid(1)): 1}
 
 
-def test_use_without_a_grant_is_marked_and_leaves_with_its_process(rig):
+def test_use_without_an_allocation_is_marked_and_leaves_with_its_process(rig):
     rig.start()
     pod = rig.run("a", {MEMORY: 10})
     _, pid = rig.outsider("stray")

@@ -21,7 +21,7 @@ NO_NAMES = Names({}, {})
 
 
 class Exporter:
-    """Under a set clock. Process N is alone in a pod whose UID begins with N."""
+    """Runs on a fake clock. Process N is alone in a pod whose UID begins with N."""
 
     def __init__(self, proc_root):
         self.usage, self.counters, self.now = Usage(proc_root, 1), UsageCounters(longest_gap=5), 0

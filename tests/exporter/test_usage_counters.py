@@ -1,4 +1,4 @@
-"""Attribution and the chargeback counters, under a set clock."""
+"""Attribution and the chargeback counters, with a fake clock."""
 
 import os
 import time
@@ -48,7 +48,7 @@ class Meter:
 
 
 @pytest.mark.parametrize("counter", [True, False])
-def test_booked_time_follows_the_larger_share_and_energy_the_work(counter):
+def test_allocated_time_follows_the_larger_share_and_energy_the_work(counter):
     meter = Meter(filled(ONE, request(ask(8, 25)), request(ask(40, 10))))
     totals = meter.run(11, {0: 60, 2: 20}, counter=counter)
     assert totals == {
@@ -58,16 +58,16 @@ def test_booked_time_follows_the_larger_share_and_energy_the_work(counter):
     }
 
 
-def test_an_idle_gpus_energy_goes_by_booking_and_the_rest_is_nobodys():
+def test_an_idle_gpus_energy_goes_by_allocation_and_the_rest_is_not_charged():
     assert Meter(filled(ONE, request(ask(20)))).run(11, {}) == {("p0", "main"): (2.5, 0, 250)}
 
 
-def test_a_pod_pays_once_for_room_that_its_init_container_reuses():
+def test_a_pod_pays_once_for_memory_that_its_init_container_reuses():
     state = filled(ONE, request(ask(40, name="init"), ask(20), concurrency_groups=[["init"], ["main"]]))
     assert sum(assigned for assigned, _, _ in Meter(state).run(11, {}).values()) == pytest.approx(5)
 
 
-def test_nothing_is_guessed_across_a_gap_but_booked_time_goes_on():
+def test_nothing_is_guessed_across_a_gap_but_allocated_time_goes_on():
     meter = Meter(filled(ONE, request(ask(40))))
     meter.run(3, {0: 100})
     meter.run(10, {}, answer=False)
@@ -92,7 +92,7 @@ def test_unknown_use_has_no_counter_and_so_never_reads_as_idleness():
     assert meter.step({0: 100}) == {("p0", "main"): (2, 3, 300)}
 
 
-def test_booked_time_from_before_the_pods_name_is_known_is_kept():
+def test_allocated_time_from_before_the_pods_name_is_known_is_kept():
     meter = Meter(filled(ONE, request(ask(40))))
     named, meter.names = meter.names, Names({"other": PodName("ns", "other")}, {})
     assert meter.run(5, {}) == {("", "main"): (None, None, None)}

@@ -1,4 +1,4 @@
-"""What is charged to whom, on a clock of our own."""
+"""The charges of each Ray object, with a fake clock."""
 
 import json
 import re
@@ -47,7 +47,7 @@ class Scene:
         del self.tracker.records[Name(namespace, kind, name)]
 
     def pod(self, name, cluster, limits, created=None, bound=0, phase="Running", ran=None, **metadata):
-        """`bound` is so long after its creation; None if it is not."""
+        """`bound` is the seconds from the pod's creation to its binding, or None if it is unbound."""
         created = self.now if created is None else created
         found = stored_pod(
             name, limits, labels=pod_labels(cluster), **{} if bound is None else {"nodeName": "n"}
@@ -128,7 +128,7 @@ def test_after_a_restart_an_objects_counters_are_rebuilt_and_the_totals_start_at
     assert not any(scene("ray_namespace_jobs_total", "status", "reason").values())
 
 
-def test_a_restart_finds_again_a_wait_on_the_node_and_when_each_borrower_came():
+def test_a_restart_recovers_the_wait_on_the_node_and_each_borrowers_start():
     scene, borrowing = Scene(now=2000), {"spec": {"clusterSelector": {"ray.io/cluster": "c"}}}
     scene.node(node_object("n", filled(machine([(40, 0)]), request(ask(20)))))
     scene.put("RayJob", "owner", running(state="Complete"), after_sync=False)
@@ -266,7 +266,7 @@ FIELDS = (
 
 
 @pytest.mark.parametrize("kind", ["RayCluster", "RayJob", "RayService"])
-def test_an_odd_status_or_spec_costs_only_its_own_series(kind, scene):
+def test_a_malformed_status_or_spec_costs_only_its_own_series(kind, scene):
     good = running(state="Complete", endTime=stamp(1005))
     scene.put("RayJob", "good", good)
     statuses = [*ODD, *(good | {field: odd} for field in FIELDS for odd in ODD)]

@@ -33,7 +33,7 @@ def ray_object(kind, name, made_by=None, spec=None, **metadata):
 
 
 def stored(kind, name, status=None, uid=None, created=1000, **fields):
-    """As the API server has it."""
+    """Returns the object as the API server stores it."""
     found = ray_object(kind, name, uid=uid or f"uid-{name}", creationTimestamp=stamp(created), **fields)
     return found | ({} if status is None else {"status": status})
 
@@ -44,7 +44,7 @@ def pod_labels(cluster):
 
 
 def install_crds():
-    """Ours take any spec and status."""
+    """Installs stand-ins for KubeRay's CRDs, which accept any spec and status."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     version = {
         "name": "v1",

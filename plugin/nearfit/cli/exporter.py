@@ -1,4 +1,4 @@
-"""`nearfit exporter`: the exporter alone, beside any other GPU plugin."""
+"""`nearfit exporter`: runs the standalone exporter, beside any other GPU plugin."""
 
 import logging
 from dataclasses import replace
@@ -25,7 +25,7 @@ def start_standalone_collector(
     settings: NodeSettings, sampling: service.Sampling, api: NodePods | None, *, read_only: bool = True
 ) -> Collector:
     source, usage, _, tasks = sampling
-    # A config file that is shared with the node may name a reserve, and nothing is sold here.
+    # A config file shared with the node may reserve memory, but the exporter allocates none.
     inventory = Inventory(replace(settings, reserved_memory=Reserve()), source, read_only=read_only)
     kubelet = PodResourcesClient(settings.kubelet_dir)
     kubelet.start(tasks)
@@ -59,7 +59,9 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
         )
     except OSError as error:
         log.info(
-            "no socket in %s (%s), so 'nearfit top' samples by itself", settings.state_dir, error.strerror
+            "cannot create a socket in %s (%s), so 'nearfit top' will sample the GPUs itself",
+            settings.state_dir,
+            error.strerror,
         )
     if source.inventory.error:
         log.warning("%s; trying again", source.inventory.error)

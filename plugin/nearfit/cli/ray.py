@@ -1,4 +1,4 @@
-"""`nearfit ray-exporter`: the parts, wired together."""
+"""`nearfit ray-exporter`: starts the informers and serves their metrics."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`nearfit top`: ask the node or the exporter, or failing that sample the GPUs here."""
+"""`nearfit top`: asks the node plugin or the exporter, and samples the GPUs itself if neither is running."""
 
 import logging
 import signal
@@ -25,14 +25,16 @@ _WAIT_FOR_SAMPLES = 5
 
 
 def fetch_top(state_dir: Path) -> Top | None:
-    """None if nothing is running there."""
+    """Returns None if no node plugin or exporter is running with this state directory."""
     for name in (NODE_SOCKET, EXPORTER_SOCKET):
         try:
             return msgspec.json.decode(ask_socket(state_dir / name, "/top"), type=Top)
         except (FileNotFoundError, ConnectionRefusedError):
             continue
         except PermissionError:
-            raise NearfitError(f"{state_dir / name} is not ours to open. Run as root.") from None
+            raise NearfitError(
+                f"{state_dir / name} cannot be opened: permission denied. Run as root."
+            ) from None
         except (OSError, msgspec.DecodeError) as error:
             raise NearfitError(
                 f"{state_dir / name} did not answer ({error}). Is it the same release?"
@@ -48,7 +50,7 @@ def _sample_here(settings: NodeSettings) -> Callable[[], Top]:
     collector = start_standalone_collector(settings, sampling, None)
     absent = f"no node or exporter is running with --state-dir {settings.state_dir}"
     if not sampling.source.inventory.devices:
-        raise NearfitError(f"{absent}, and no GPU is in sight. Start one of them, or set --state-dir.")
+        raise NearfitError(f"{absent}, and no GPU is visible. Start one of them, or set --state-dir.")
     deadline = time.monotonic() + _WAIT_FOR_SAMPLES
     while time.monotonic() < deadline and not all(gpu.samples for gpu in collector.snapshot().gpus):
         time.sleep(0.05)
@@ -74,7 +76,7 @@ def show_top(settings: NodeSettings, *, once: bool, gpu: int | None) -> None:
     if once or not console.is_terminal:
         console.print(Group(*top_lines(found, console, gpu)))
         return
-    # Leaving by an exception puts the terminal back as it was.
+    # Exiting through an exception lets rich restore the terminal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
     with Live(console=console, screen=True, auto_refresh=False) as live:

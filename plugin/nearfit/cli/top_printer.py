@@ -1,4 +1,4 @@
-"""Who has booked and who uses each GPU, in lines of at most 80 columns."""
+"""Prints each GPU's allocations and use for `nearfit top`, in lines of at most 80 columns."""
 
 import time
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ _DETAILS += [_Detail(n, bars=False) for n in (2, 1)]
 
 
 def top_lines(top: Top, console: Console, only: int | None, height: int | None = None) -> list[Text]:
-    """With a `height`, it leaves out the least telling until the rest fit."""
+    """If `height` is given, the least important lines are left out until the rest fit."""
     blocks = blocks_for(console)
     gpus = [found for found in top.snapshot.gpus if only in (None, found.gpu.index)]
     notes = [line for text in top.snapshot.warnings for line in plain(text, "yellow").wrap(console, _WIDTH)]
@@ -45,7 +45,7 @@ def top_lines(top: Top, console: Console, only: int | None, height: int | None =
     if height is not None:
         notes = notes[: max(_FEWEST_NOTES, height - 1 - len(body))]
         if len(body) > (room := max(1, height - 1 - len(notes))):
-            body = [*body[: room - 1], Text("More than fits: use --gpu INDEX, or --once.", "dim")]
+            body = [*body[: room - 1], Text("The rest does not fit. Use --gpu INDEX or --once.", "dim")]
     lines = [header, *body, *notes]
     for line in lines:
         line.rstrip()
@@ -66,7 +66,7 @@ def _line(
 ) -> Text:
     label = plain(name)
     if label.cell_len > _NAME:
-        # The start says whose it is, and the end tells it from its siblings.
+        # The start of a name shows its owner, and the end distinguishes it from similar names.
         label = Text(f"{label.plain[: _NAME - 16]}~{label.plain[-15:]}")
     label.truncate(_NAME, overflow="crop", pad=True)
     return Text.assemble(label, f" {used:>8} {allocated:>6} {busy:>5} {share:>6}  {note:<14}", style=style)

@@ -12,7 +12,7 @@ from nearfit.config.values import Address
 
 @dataclass(frozen=True)
 class ExporterSettings(GpuSettings):
-    """What is exported, where, and how the process logs."""
+    """These settings say what is exported, where it is served and how the process logs."""
 
     api_server: Annotated[
         str,

@@ -1,1 +1,1 @@
-"""Who uses each GPU, as Prometheus metrics."""
+"""The exporter: it reports each container's GPU use as Prometheus metrics, and changes nothing."""

@@ -1,4 +1,4 @@
-"""Who is entitled to each GPU, whichever plugin said so."""
+"""Each container's allocation of each GPU, in one form for nearfit and for other plugins."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid
 
 
 class ContainerRef(NamedTuple):
-    """A container's labels. All are empty for use outside any pod."""
+    """The labels that identify a container. All are empty for use outside any pod."""
 
     namespace: str = ""
     pod: str = ""
@@ -26,22 +26,22 @@ class ContainerRef(NamedTuple):
 
 class GpuAllocation(NamedTuple):
     memory: int | None
-    """None where it is not booked by size, as under time-slicing."""
+    """None if the allocation has no size, as with time-slicing."""
     compute: float
     share: float
-    """How much of the GPU it is charged for."""
+    """The fraction of the GPU that the container is charged for."""
     whole: bool = False
     gpu_slice: ContainerGpu | None = None
-    """For a slice that this node granted."""
+    """Set only for a slice that this node allocated."""
 
 
 @dataclass(frozen=True, slots=True)
 class GpuAllocations:
     on_gpu: Mapping[GpuUuid, Mapping[ContainerRef, GpuAllocation]] = field(default_factory=dict)
     unknown_gpus: Set[GpuUuid] = frozenset()
-    """Others may have a right to these that we cannot see."""
+    """These GPUs may have allocations that the exporter cannot see."""
     unmapped: Set[ContainerRef] = frozenset()
-    """They hold something of a GPU plugin whose IDs do not say which GPU."""
+    """These containers have a device whose ID does not say which GPU it is on."""
 
 
 def whole(gpu: Gpu) -> GpuAllocation:
@@ -51,7 +51,10 @@ def whole(gpu: Gpu) -> GpuAllocation:
 def charged_once(
     allocations: dict[ContainerRef, GpuAllocation], pod_shares: Mapping[str, float]
 ) -> dict[ContainerRef, GpuAllocation]:
-    """Init containers reuse their pod's room, so its containers' shares are scaled to add up to the pod's."""
+    """Scales the shares of a pod's containers to add up to the pod's own share.
+
+    Otherwise a pod would pay twice for the memory that its init containers reuse.
+    """
     sums: dict[str, float] = {}
     for ref, allocation in allocations.items():
         sums[ref.pod_uid] = sums.get(ref.pod_uid, 0) + allocation.share

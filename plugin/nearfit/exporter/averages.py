@@ -1,7 +1,7 @@
-"""Each process's mean utilization over the last seconds.
+"""Averages each process's utilization over the last seconds.
 
-A driver seems to charge each of its ticks to one process. On a shared GPU a busy process therefore has no
-sample in most seconds, and too large a one in the others. Sums of samples are right, and single ones are not.
+The driver seems to charge each of its ticks to one process. On a shared GPU, a busy process therefore has no
+sample in most seconds, and too large a sample in the others. Only a sum of samples is accurate.
 """
 
 from collections import deque
@@ -39,12 +39,12 @@ class _History:
 
 
 def _mean(total: int, count: int) -> int:
-    """In whole percent. Only a process that did nothing gets 0."""
+    """Returns a whole percentage, which is 0 only for a process that did nothing."""
     return total and (round(total / count) or 1)
 
 
 class Averages:
-    """For one GPU. It forgets a process as soon as a reading leaves it out."""
+    """The averages of one GPU's processes. A process is forgotten as soon as a reading leaves it out."""
 
     def __init__(self) -> None:
         self._histories: dict[tuple[Owner, int], _History] = {}

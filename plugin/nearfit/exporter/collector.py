@@ -1,4 +1,4 @@
-"""Joins the books, the samples and the names into a frame, once for each sample interval."""
+"""Joins the allocations, the GPU readings and the pods' names into a snapshot, once in each interval."""
 
 import logging
 import threading
@@ -35,14 +35,14 @@ from nearfit.runtime.tasks import TaskRunner
 log = logging.getLogger(__name__)
 
 _LONGEST_PERIOD = 1.0
-# Samples are taken on the beat. A frame made a little after it has them all.
+# Sampling is aligned to the interval. A snapshot taken this far into an interval has all its readings.
 _SNAPSHOT_OFFSET = 0.3
 _STUCK_SECONDS = 120
 _LONGEST_WAIT = 0.5
 
 
 class AllocationView(Protocol):
-    """Where grants come from: the node's own ledger, or other plugins."""
+    """The source of allocations: the node's own state, or the kubelet's list for other plugins."""
 
     @property
     def has_node_state(self) -> bool: ...
@@ -55,7 +55,7 @@ class AllocationView(Protocol):
 
 
 def _is_watched(container: ContainerUsage, allocation: GpuAllocation, use: GpuUse | None) -> bool:
-    """Only a slice, and only on a sample that can be believed."""
+    """The watchdog checks only slices, and only with a reliable reading."""
     if allocation.gpu_slice is None or use is None or container.memory_used is None:
         return False
     is_reliable = use.reading.processes_reliable and use.reading.failures.get("process_memory") != IMPOSSIBLE
@@ -76,7 +76,7 @@ class Collector:
         self._numa_stats = NumaStats(settings.cgroup_root, settings.sample_interval)
         self._counters: dict[GpuUuid, UsageCounters] = {}
         self.subscribers: list[Callable[[Snapshot], None]] = []
-        """Each gets every new snapshot, on the collector's thread."""
+        """Each subscriber is called with every new snapshot, on the collector's thread."""
         self._pods_from: tuple[object, ...] = ()
         self._wake, self._done = threading.Event(), threading.Condition()
         self._measure()
@@ -86,7 +86,10 @@ class Collector:
         tasks.start("collector", lambda: self._run(tasks))
 
     def snapshot(self) -> Snapshot:
-        """The latest. If the books have changed since, it waits a moment for one that shows that."""
+        """Returns the latest snapshot.
+
+        If the node's state has changed since, it briefly waits for a new one.
+        """
         if self._view.has_node_state and self._view.state() is not self._state:
             asked = time.monotonic()
             self._wake.set()
@@ -203,7 +206,7 @@ class Collector:
     def _pods(
         self, state: NodeState, gpus: list[GpuSnapshot], allocations: GpuAllocations, names: Names
     ) -> list[PodUsage]:
-        """Those that hold or use something of ours."""
+        """Returns the pods that have an allocation or use a GPU."""
         refs = (*(container.ref for gpu in gpus for container in gpu.containers), *allocations.unmapped)
         pods = dict.fromkeys(
             [*state.of(SLICES), *state.of(QRM), *(PodUid(ref.pod_uid) for ref in refs if ref.pod_uid)]

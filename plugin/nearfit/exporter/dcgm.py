@@ -1,4 +1,4 @@
-"""The same readings under dcgm-exporter's names, units and labels."""
+"""Exports the GPUs' readings under dcgm-exporter's names, units and labels."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from nearfit.exporter.xid_names import xid_name
 from nearfit.model.units import MIB
 from nearfit.runtime.metrics import Labels, family, labels
 
-# After DCGM_FI_: the reading, how many of DCGM's unit make one of ours, and the help.
+# Each name after DCGM_FI_ maps to our reading, the factor that converts it to DCGM's unit, and the help.
 SERIES = {
     "DEV_SM_CLOCK": ("sm_clock_hertz", 1e-6, "The multiprocessors' clock, in MHz."),
     "DEV_MEM_CLOCK": ("memory_clock_hertz", 1e-6, "The memory's clock, in MHz."),
@@ -74,12 +74,12 @@ def _labels(found: GpuSnapshot, driver: str, hostname: str) -> Labels:
         "pci_bus_id": found.bus_id,
         "device": f"nvidia{gpu.index if gpu.minor is None else gpu.minor}",
         "modelName": gpu.name,
-        # dcgm-exporter has spelt it both ways.
+        # Releases of dcgm-exporter differ in how they spell this label.
         "Hostname": hostname,
         "hostname": hostname,
         "DCGM_FI_DRIVER_VERSION": driver,
     }
-    # These are the whole GPU's values, so they are a pod's only while it is the one holder.
+    # The values describe the whole GPU, so they name a pod only while no other pod has an allocation on it.
     owners = [container for container in found.containers if container.is_allocated]
     if len({(container.ref.namespace, container.ref.pod) for container in owners}) == 1:
         ref = max(owners, key=lambda container: bool(container.processes)).ref

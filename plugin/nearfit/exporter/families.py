@@ -1,4 +1,4 @@
-"""Every metric's name, less `nearfit_`, and its help. These names are public."""
+"""The help of each metric that a snapshot gives, by its name without `nearfit_`. These names are public."""
 
 GPU_READINGS = {
     "memory_used_bytes": "Memory in use, as the driver reports it.",
@@ -25,7 +25,7 @@ GPU_READINGS = {
     "recovery_action": "What the driver asks for, by NVML's code: 0 nothing, 1 a reset, 2 a reboot.",
 }
 
-# Each with the field of a row that holds it.
+# Each name maps to the field of ContainerUsage that has its value, and to its help.
 CONTAINER = {
     "memory_used_bytes": ("memory_used", "GPU memory that the container's processes use."),
     "memory_limit_bytes": ("memory_limit", "GPU memory booked for it; limit_info says what enforces that."),
@@ -53,7 +53,6 @@ NUMA = {
     "free": "Allocatable memory that is not granted.",
 }
 
-# Each with the field of the meters that holds it, and its labels.
 HELP = {
     "gpu_info": "1 for each GPU, with its model, driver, bus id, NUMA node, MIG mode and pool.",
     "gpu_memory_total_bytes": "The GPU's memory.",

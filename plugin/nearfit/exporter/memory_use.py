@@ -1,4 +1,4 @@
-"""Each pod's GPU memory as last measured, for placement."""
+"""Gives placement each pod's latest measured GPU memory."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Where pods' pages are, from their cgroups."""
+"""Reads from the pods' cgroups how much memory each has on each NUMA node."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ _LONGEST_PERIOD = 10
 
 
 class NumaStats:
-    """The kernel walks a cgroup's whole tree for each read, so this is read less often than the GPUs."""
+    """The kernel walks a cgroup's whole tree for each read, so these are read less often than the GPUs."""
 
     def __init__(self, cgroup_root: Path, interval: float) -> None:
         self._cgroups = Cgroups(cgroup_root)

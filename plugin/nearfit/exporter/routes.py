@@ -1,4 +1,4 @@
-"""What the exporter serves."""
+"""The exporter's HTTP routes: /metrics on the port, and /top on the socket."""
 
 import os
 import socket
@@ -35,7 +35,7 @@ def heaviest(processes: list[Process]) -> list[Process]:
 
 def top(snapshot: Snapshot, inspector: ProcessInspector) -> Top:
     listed = [heaviest(container.processes) for found in snapshot.gpus for container in found.containers]
-    # Each container's heaviest first, in case there are too many to name them all.
+    # There may be too many processes to inspect them all, so each container's heaviest comes first.
     pids = [each[rank].pid for rank in range(MOST_PROCESSES) for each in listed if rank < len(each)]
     return Top(snapshot, *inspector.inspect(dict.fromkeys(pids[:_MOST_INSPECTED])))
 

@@ -1,4 +1,8 @@
-"""One moment of the node, with every source joined. Metrics and `top` are two views of it."""
+"""The node at one moment, with every source joined. The metrics and `nearfit top` both show a snapshot.
+
+A snapshot goes over the status socket as JSON, whose keys other releases read. Some differ from the fields'
+names.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -17,11 +21,11 @@ _SHORT_ID = 12
 
 
 class ContainerUsage(msgspec.Struct, gc=False):
-    """One container on one GPU. None stands for unknown."""
+    """One container's allocation and use of one GPU. None stands for an unknown value."""
 
     ref: ContainerRef = msgspec.field(name="who")
     unnamed_id: str | None = None
-    """The container's ID, while its name is unknown."""
+    """The container's ID. It is set only while the container's name is unknown."""
     is_allocated: bool | None = msgspec.field(default=None, name="granted")
     memory_limit: int | None = None
     compute_assigned: float | None = None
@@ -32,9 +36,9 @@ class ContainerUsage(msgspec.Struct, gc=False):
     busy: float | None = None
     encoder: float | None = None
     decoder: float | None = None
-    """These three, and the processes' own, are means over the last seconds."""
+    """`busy`, `encoder` and `decoder` are means over the last seconds, here and in `processes`."""
     sampled_busy: float | None = None
-    """In the latest reading alone. The counters add this up, so that they neither lag nor lose an end."""
+    """The utilization in the latest reading. The counters add it up, since a mean would lag behind."""
     limits: InForce | None = None
     overrun: bool | None = None
     assigned_seconds: float | None = None
@@ -43,7 +47,10 @@ class ContainerUsage(msgspec.Struct, gc=False):
 
     @property
     def is_over(self) -> bool:
-        """In this one sample. `overrun` is the watchdog's verdict."""
+        """Whether this one reading is over the limit.
+
+        `overrun` is the watchdog's verdict, after the grace.
+        """
         return self.memory_limit is not None and (self.memory_used or 0) > self.memory_limit
 
     def measure(self, sampled: list[Process], averaged: Mapping[int, Process]) -> None:
@@ -66,7 +73,7 @@ class GpuSnapshot(msgspec.Struct):
     memory_assigned: int | None
     compute_assigned: float | None
     values: dict[str, float] = {}
-    """Empty unless the reading is current."""
+    """The GPU's readings. There are none unless the latest sample is current."""
     failures: dict[str, str] = {}
     taken: float | None = None
     samples: int = 0
@@ -75,11 +82,11 @@ class GpuSnapshot(msgspec.Struct):
     bus_id: str = ""
     mig: bool = False
     xids: dict[int, int] = {}
-    """Counts by code, the latest last."""
+    """The number of Xid events by code. The most recent code comes last."""
 
 
 class NumaSnapshot(msgspec.Struct):
-    """The last four are the books', and None in the exporter alone."""
+    """One NUMA node's memory. The last four fields are None in the standalone exporter."""
 
     id: NumaId
     total: int
@@ -111,18 +118,18 @@ class Snapshot(msgspec.Struct):
     numa: list[NumaSnapshot]
     pods: list[PodUsage]
     unreadable: list[int]
-    """GPUs that have never given their UUID."""
+    """The indexes of the GPUs that have never reported their UUID."""
     sources: dict[str, bool]
     warnings: list[str]
     driver: str
     waiting: int | None
-    """None in the exporter alone."""
+    """The number of pods that wait for an allocation. It is None in the standalone exporter."""
     missing: int | None = None
     """How many GPUs on the PCI bus the driver does not list."""
 
 
 def _total(parts: list[int | None]) -> int | None:
-    """Unknown if any part is."""
+    """The sum is unknown if any part is unknown."""
     return None if None in parts else sum(parts)  # type: ignore[arg-type]
 
 
@@ -132,7 +139,7 @@ def _ratio(percents: list[int | None]) -> float | None:
 
 
 def identify(owner: Owner, names: Names) -> tuple[ContainerRef, str | None]:
-    """A process's labels, and its container's ID if that is all that is known of it."""
+    """Returns a process's labels, and its container's ID if the container's name is unknown."""
     id_ = owner.container_id
     if found := names.container(id_, owner.pod):
         return ContainerRef.of(*found, names), None
@@ -144,7 +151,7 @@ def identify(owner: Owner, names: Names) -> tuple[ContainerRef, str | None]:
 
 
 def join(gpu: Gpu, allocations: GpuAllocations, use: GpuUse | None, names: Names) -> list[ContainerUsage]:
-    """Rows are keyed by their labels, so no two series can be alike."""
+    """Joins one GPU's allocations and processes. The result is keyed by labels, so no series is repeated."""
     allocated: Mapping[ContainerRef, GpuAllocation] = allocations.on_gpu.get(gpu.uuid, {})
     containers = {
         ref: ContainerUsage(ref, None, True, b.memory, b.compute, b.share) for ref, b in allocated.items()
@@ -157,7 +164,7 @@ def join(gpu: Gpu, allocations: GpuAllocations, use: GpuUse | None, names: Names
         processes[ref] = [*processes[ref], *owned] if ref in processes else owned
         if ref not in containers:
             containers[ref] = ContainerUsage(ref, unnamed_id)
-    # A container that has no name yet may be any of its pod's, or of a pod whose UID is unknown.
+    # An unnamed container may be any container of its pod, or of a pod whose UID is unknown.
     nameless = {container.ref.pod_uid for container in containers.values() if container.unnamed_id}
     allocated_pods = _pods((*allocated, *allocations.unmapped)) if nameless else set()
     for ref, container in containers.items():

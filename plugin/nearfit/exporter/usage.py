@@ -1,4 +1,4 @@
-"""Whose processes are on each GPU."""
+"""Attributes each GPU's processes to their containers."""
 
 import time
 from collections.abc import Mapping
@@ -21,16 +21,19 @@ class GpuUse:
     reading: Reading
     by_owner: Mapping[Owner, list[Process]]
     unresolved: list[Process]
-    """They have just ended, their PID has passed to another, or we lack the host's PID namespace."""
+    """These processes have just ended, have lost their PID to another, or are outside our PID namespace."""
     samples: int
     has_hidden_processes: bool = False
-    """A process has stayed unresolved, so a container that seems to have none may only be out of sight."""
+    """A process has stayed unresolved, so a container that seems to be idle may own it."""
     averaged: Mapping[int, Process] = field(default_factory=dict)
-    """Those of `by_owner` by PID, with their mean utilization in place of this reading's."""
+    """The processes of `by_owner` by PID, with their mean utilization in place of this reading's."""
 
 
 class _Resolver:
-    """For one GPU. It remembers only the last reading, so it holds no more than there are processes."""
+    """Finds the owners of one GPU's processes.
+
+    It remembers only the last reading, which bounds its memory.
+    """
 
     def __init__(self, proc_root: Path) -> None:
         self._root = str(proc_root)
@@ -53,7 +56,7 @@ class _Resolver:
                 born = before[1]
             else:
                 born = procfs.process_start(self._root, process.pid)
-                # The sample is of an earlier process that had this PID.
+                # The reading describes an earlier process that had this PID.
                 if (born and born.is_after(reading.taken)) or (before and _differ(before[1], born)):
                     unresolved.append(process)
                     continue
@@ -69,7 +72,7 @@ def _differ(a: procfs.ProcessStart | None, b: procfs.ProcessStart | None) -> boo
 
 
 def _without_false_idleness(by_owner: dict[Owner, list[Process]]) -> dict[Owner, list[Process]]:
-    """The driver charges MPS clients' work to their server, so a client with none may not be idle."""
+    """The driver charges MPS clients' work to their server, so a client that reads 0 may be busy."""
     return {
         owner: [replace(p, busy=None) if p.mps and not p.busy else p for p in processes]
         for owner, processes in by_owner.items()
@@ -77,12 +80,12 @@ def _without_false_idleness(by_owner: dict[Owner, list[Process]]) -> dict[Owner,
 
 
 def fresh_for(interval: float) -> float:
-    """After this many seconds, a reading must not pass for a current one."""
+    """Returns the age in seconds after which a reading is stale."""
     return 2 * interval + 3
 
 
 class Usage:
-    """Resolves each reading as it arrives, which leaves a PID little time to change hands."""
+    """Attributes each reading as it arrives, which leaves little time for a PID to be reused."""
 
     def __init__(self, proc_root: Path, interval: float) -> None:
         self.fresh_for = fresh_for(interval)

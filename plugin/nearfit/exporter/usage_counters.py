@@ -1,4 +1,4 @@
-"""The chargeback counters. docs/chargeback.md states the method."""
+"""The chargeback counters. docs/chargeback.md describes the method."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nearfit.host.gpus import MOST_WATTS, Reading
 from nearfit.model.pod_names import Names
 from nearfit.model.units import PodUid
 
-# A container's counters go on from where they were if it is back on the GPU within this time.
+# A container's counters continue if it returns to the GPU within this time.
 _LINGER_SECONDS = 300
 
 
@@ -28,7 +28,7 @@ def _plus(total: float | None, part: float | None) -> float | None:
 
 
 class UsageCounters:
-    """One GPU's."""
+    """The counters of the containers on one GPU."""
 
     def __init__(self, longest_gap: float) -> None:
         self._longest_gap = longest_gap
@@ -39,7 +39,7 @@ class UsageCounters:
     def charge(
         self, containers: Sequence[ContainerUsage], use: GpuUse | None, names: Names, now: float
     ) -> None:
-        """Adds what has happened since the last call, and fills in the rows' counters."""
+        """Adds the use since the last call, and fills in each container's counters."""
         self._take_names(names)
         seconds, joules = self._since_last(use.reading if use else None)
         weights = _energy_weights(containers, use) if use and joules is not None else [None] * len(containers)
@@ -55,7 +55,7 @@ class UsageCounters:
             if weight is not None and joules is not None:
                 counters.energy = (counters.energy or 0) + weight * joules
             counters.seen = now
-            # A counter that stood still while its input was unknown would read as idleness.
+            # A counter is hidden while its input is unknown, because a constant one would look like idleness.
             if not container.unnamed_id and (
                 container.ref.pod or not container.ref.pod_uid or not names.pods
             ):
@@ -72,7 +72,7 @@ class UsageCounters:
             }
 
     def _take_names(self, names: Names) -> None:
-        """What a container used under its ID goes to its name."""
+        """Once a container's name is known, moves the use that was counted under its ID to that name."""
         for ref, early in [item for item in self._counters.items() if item[1].unnamed_id]:
             if not (found := names.container(early.unnamed_id, PodUid(ref.pod_uid))):
                 continue
@@ -85,7 +85,7 @@ class UsageCounters:
             )
 
     def _since_last(self, reading: Reading | None) -> tuple[float, float | None]:
-        """The seconds and joules that this reading stands for. Nothing is guessed across a gap."""
+        """Returns the seconds and joules that this reading covers. Nothing is estimated across a gap."""
         last, self._last = self._last, reading
         if reading is None:
             return 0, None
@@ -94,19 +94,22 @@ class UsageCounters:
             seconds = 0
         power, energy = reading.values.get("power_watts"), reading.values.get("energy_joules_total")
         before = last.values.get("energy_joules_total") if last and seconds else energy
-        # The driver's counter starts again when it is reloaded, and one wrong reading makes two wild steps.
+        # The driver's counter resets when it is reloaded, and one wrong reading causes two impossible steps.
         if energy is not None and before is not None and 0 <= energy - before <= MOST_WATTS * max(1, seconds):
             return seconds, energy - before
         return seconds, None if power is None else power * seconds
 
 
 def _key(ref: ContainerRef) -> ContainerRef:
-    """A pod's name may be learnt later than its UID."""
+    """The key leaves out the pod's name, which may become known later than its UID."""
     return ContainerRef("", "", ref.pod_uid, ref.container) if ref.pod_uid else ref
 
 
 def _energy_weights(containers: Sequence[ContainerUsage], use: GpuUse) -> list[float | None]:
-    """By busy time, or while the GPU is idle by booking. What is unknown or unresolved is nobody's."""
+    """Divides the energy by busy time, or by allocation while the GPU is idle.
+
+    The part that belongs to unknown or unresolved processes is charged to no container.
+    """
     known = [container.sampled_busy for container in containers if container.sampled_busy is not None]
     busy = sum(known) + sum(process.busy or 0 for process in use.unresolved) / 100
     if len(known) < len(containers):

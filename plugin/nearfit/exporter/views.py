@@ -1,4 +1,4 @@
-"""The two places from which the monitor learns of grants."""
+"""Gives the collector the allocations of the node plugin in which it runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from nearfit.model.units import GpuUuid, PodUid
 
 @dataclass
 class AllocationCache:
-    """Bookings change far less often than they are asked for."""
+    """Keeps the last result, because allocations change far less often than the collector reads them."""
 
     inputs: tuple[object, ...] = ()
     allocations: GpuAllocations = field(default_factory=GpuAllocations)
@@ -25,7 +25,7 @@ class AllocationCache:
 
 @dataclass
 class NodeStateView:
-    """Inside `nearfit node`."""
+    """The collector's read-only view of `nearfit node`."""
 
     state: Callable[[], NodeState]
     in_force: Callable[[ShareSample], InForce]

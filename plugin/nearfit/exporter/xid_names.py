@@ -4,7 +4,7 @@ from functools import cache
 
 from nearfit.model.units import parse_id_list
 
-# Engines of one kind: the first one's number, and each one's Xid in turn.
+# Each kind of engine maps to the first engine's number, and to the engines' Xids in order.
 _ENGINES = {
     "CE{}: Unknown Error": (3, "70-72,75-77,85"),
     "Robust Channel CE{} Error": (10, "126-135"),

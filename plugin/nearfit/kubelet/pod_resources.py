@@ -94,7 +94,7 @@ class PodResourcesClient:
             try:
                 self._listing, self.error = self._list(), ""
             except grpc.RpcError as error:
-                cause = f"{self._socket} gave no assignments ({error.code().name}). Check --kubelet-dir."
+                cause = f"Listing pods on {self._socket} failed ({error.code().name}). Check --kubelet-dir."
                 if cause != self.error:
                     log.warning("%s", cause)
                 self.error = cause

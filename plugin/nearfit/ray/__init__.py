@@ -1,1 +1,1 @@
-"""Ray jobs, clusters and services, joined to what their pods hold."""
+"""The Ray exporter: it reports the resources that each RayJob, RayCluster and RayService uses."""

@@ -1,4 +1,4 @@
-"""Who pays for a pod: its cluster in full, and that cluster's users in equal parts."""
+"""Decides who is charged for a pod: its cluster in full, and that cluster's users in equal parts."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,25 +12,25 @@ _USING = ("Initializing", "Waiting", "Running")
 class Charge(NamedTuple):
     record: Record
     since: float = 0
-    """A borrower pays for nothing before its start."""
+    """A job that borrows a cluster is not charged for the time before its own start."""
     starts: tuple[float, ...] = (0,)
-    """Of all who share it now, in order."""
+    """The start times of all the cluster's current users, in order."""
     until: float | None = None
-    """A job that has ended pays for its cluster only until that is borrowed."""
+    """A job that has ended is charged for its cluster only until another job borrows it."""
 
     @property
     def share(self) -> float:
         return 1 / len(self.starts) if self.until is None else 0
 
     def seconds(self, start: float, end: float) -> float:
-        """Its part of that time."""
+        """Returns this user's part of the time from `start` to `end`."""
         start, end = max(start, self.since), min(end, self.until or end)
         stretches = enumerate(zip(self.starts, (*self.starts[1:], end), strict=True), 1)
         return sum(max(0, min(end, last) - max(start, first)) / users for users, (first, last) in stretches)
 
 
 class Charges:
-    """For the objects as they are at one moment."""
+    """Finds the charges for pods, given the Ray objects at one moment."""
 
     def __init__(self, records: Mapping[Name, Record]) -> None:
         self._records = records
@@ -51,7 +51,10 @@ class Charges:
         return record if owner_ref and record and owner_ref.uid in ("", record.object.uid) else None
 
     def of(self, parent: OwnerRef | None, former: OwnerRef | None) -> tuple[list[Charge], OwnerRef | None]:
-        """With the owner, to be given as `former` next time: a pod outlasts its cluster while it ends."""
+        """Returns a pod's charges and its owner.
+
+        Pass that owner as `former` in the next call, because a terminating pod can outlast its cluster.
+        """
         direct = self._find(parent)
         if direct is None or direct.object.name.kind != CLUSTER:
             owner = direct or self._find(former)

@@ -1,4 +1,4 @@
-"""KubeRay's objects. A status is read field by field, so an odd one costs only the series that need it."""
+"""Decodes KubeRay's objects. A malformed field of a status affects only the series that need it."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Name(NamedTuple):
 class OwnerRef(NamedTuple):
     name: Name
     uid: str = ""
-    """Empty if any object of that name will do."""
+    """If the UID is empty, any object with this name matches."""
 
 
 class Condition(NamedTuple):
@@ -36,7 +36,7 @@ class Status(NamedTuple):
     ended: float | None
     failures: int | None
     clusters: tuple[str, ...]
-    """The RayClusters that it names."""
+    """The RayClusters that the status names."""
 
 
 class RayObject(NamedTuple):
@@ -45,11 +45,11 @@ class RayObject(NamedTuple):
     created: float | None
     origin_kind: str | None
     origin: OwnerRef | None
-    """The job or service that made it."""
+    """The RayJob or RayService that created this object."""
     borrows: str | None
-    """For a job with a clusterSelector, the cluster that this names, if any."""
+    """The cluster that a job's clusterSelector names. It is None if the job has no selector."""
     status: Status | None
-    """None if it cannot be read."""
+    """None if the status cannot be decoded."""
 
     @property
     def is_finished(self) -> bool:

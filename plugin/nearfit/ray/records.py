@@ -1,4 +1,4 @@
-"""What is remembered of one object for as long as it exists, and of a namespace for longer."""
+"""The figures that are kept for each Ray object while it exists, and for each namespace beyond that."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from nearfit.ray.objects import RayObject
 from nearfit.ray.resources import Resources
 
 MOST_ATTEMPTS = 100
-# KubeRay's own. Any other would be a label with no bound.
+# Only KubeRay's own reasons become label values, so that the number of series is bounded.
 _FAILURES = (
     *("SubmissionFailed", "DeadlineExceeded", "PreRunningDeadlineExceeded", "AppFailed"),
     *("JobDeploymentStatusTransitionGracePeriodExceeded", "JobStatusCheckTimeoutExceeded"),
@@ -24,17 +24,17 @@ _REASONS = {reason for _, reason in RESULTS}
 class Record:
     object: RayObject
     is_counted: bool = True
-    """False for a job that had finished before we started, until a pod of its is seen."""
+    """False for a job that finished before the exporter started, until one of its pods is seen."""
     provisioned_in: float | None = None
     attempts: dict[tuple[str, int], float] = field(default_factory=dict)
-    """Their durations, by how each ended and how many had failed before."""
+    """Each attempt's duration, keyed by how it ended and by the number of earlier failures."""
     resources: Resources = field(default_factory=Resources)
     pods_waiting: int = 0
     gpu_seconds: float = 0
     wait_seconds: float = 0
 
     def update(self, new: RayObject, now: float | None) -> None:
-        """`now` is None if it may have been so for long."""
+        """`now` is None if the object may have been in this state for an unknown time."""
         self.object = new
         if (status := new.status) is None:
             return
@@ -51,7 +51,7 @@ class Record:
 
     @property
     def result(self) -> tuple[str, str] | None:
-        """How a job ended, and why."""
+        """Returns a finished job's status and reason."""
         if not self.object.is_finished or (status := self.object.status) is None:
             return None
         return status.deployment or "", status.reason if status.reason in _REASONS else "Other"
@@ -68,8 +68,8 @@ def _first(*values: float | None) -> float | None:
 @dataclass(slots=True)
 class Totals:
     used: float
-    """When it last had a Ray object or pod."""
+    """When the namespace last had a Ray object or pod."""
     gpu_seconds: float = 0
     wait_seconds: float = 0
     results: Counter[tuple[str, str]] = field(default_factory=lambda: Counter(dict.fromkeys(RESULTS, 0)))
-    """The usual ones start at 0, so that `increase` sees their first."""
+    """The usual results start at 0, so that `increase` sees the first job with each."""

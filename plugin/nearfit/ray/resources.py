@@ -1,4 +1,4 @@
-"""What a Ray pod holds: the amounts come from its spec, and its part of a GPU from its node."""
+"""The resources of a Ray pod. The amounts come from its spec, and its share of a GPU from its node."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,12 +21,12 @@ class RayPod(NamedTuple):
     namespace: str
     name: str
     parent: OwnerRef | None
-    """Its cluster; or for a submitter, its job."""
+    """The pod's RayCluster, or the RayJob of a submitter pod."""
     node: str
     created: float
     bound: float | None
     first_ran: float | None
-    """When a container with a request first started, if that is known and was well after its binding."""
+    """When a container with a request first started, if that is known and was well after the binding."""
     running: bool
     gpu_gib: int
     percent: int
@@ -41,10 +41,10 @@ class RayPod(NamedTuple):
 class GpuNode(NamedTuple):
     name: str
     gpu_gib: float
-    """The mean of those that it slices. 0 if unknown."""
+    """The mean size of the node's sliced GPUs, or 0 if it is unknown."""
     whole_gib: float
     shares: Mapping[PodUid, float] | None
-    """Each granted pod's GPUs. None if it publishes no books."""
+    """How many GPUs each pod's slices add up to. None if the node has no nearfit.io/books annotation."""
 
 
 class Resources(NamedTuple):
@@ -54,7 +54,7 @@ class Resources(NamedTuple):
 
 
 def held_by(pod: RayPod, node: GpuNode | None) -> Resources | None:
-    """None while it waits, whether for a node or on one."""
+    """Returns None while the pod waits for a node, or for an allocation on its node."""
     shares = node.shares if node else None
     is_unallocated = shares is not None and (pod.gpu_gib or pod.numa_gib) and pod.uid not in shares
     if not pod.node or (is_unallocated and not pod.running):
@@ -137,7 +137,7 @@ def read_node(raw: msgspec.Raw) -> GpuNode:
         else api_objects.amount(node.labels.get(names.MEMORY_LABEL, 0))
     )
     if node.state is None:
-        # NVIDIA's feature discovery gives MiB.
+        # NVIDIA's GPU Feature Discovery writes this label in MiB.
         return GpuNode(
             node.name, sliced, api_objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024, None
         )

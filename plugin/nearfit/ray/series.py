@@ -1,4 +1,4 @@
-"""A scrape: KubeRay's nine metrics, and ours."""
+"""Turns a usage snapshot into metric families: KubeRay's nine, and nearfit's own."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any

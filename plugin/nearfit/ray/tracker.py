@@ -1,4 +1,4 @@
-"""The Ray objects and their pods, and the time that each has been charged for. Not safe for threads."""
+"""Tracks the Ray objects and their pods, and the time that each is charged for. It is not thread-safe."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -46,7 +46,10 @@ class UsageTracker:
         self.counted_to = started
 
     def set_object(self, found: RayObject, now: float, *, after_sync: bool) -> None:
-        """What was there at our start is no news: an earlier process has counted how it ended."""
+        """`after_sync` is False in the first list.
+
+        An earlier exporter has counted the results in that list.
+        """
         record = self.records.get(found.name)
         if record is None or record.object.uid != found.uid:
             record = self.records[found.name] = Record(found, is_counted=after_sync or not found.is_finished)
@@ -67,7 +70,7 @@ class UsageTracker:
         return totals
 
     def count(self, now: float) -> None:
-        """Charges the time since the last call, and for a pod that is new, since its own timestamps."""
+        """Charges the time since the last call. A new pod is charged from its own timestamps."""
         now = max(now, self.counted_to)
         charges, waits, cluster_waits = (
             Charges(self.records),
@@ -80,13 +83,13 @@ class UsageTracker:
         for tracked in self.pods.values():
             pod, (tracked.charges, tracked.owner) = tracked.pod, charges.of(tracked.pod.parent, tracked.owner)
             held = held_by(pod, node := self.nodes.get(pod.node))
-            # A node grants a slice just before its container starts, and keeps no time for that.
+            # A node allocates a slice just before its container starts, and does not record the time.
             is_new_slice = not tracked.counted_to and node and node.shares is not None and pod.gpu_gib
             taken = (pod.first_ran if is_new_slice else None) or pod.bound or 0
             began = max(tracked.counted_to, pod.created)
             holds_from = now if held is None else min(max(began, taken), now)
             tracked.counted_to, gpus = now, held.gpus if held else 0
-            # Totals start at 0, or `increase` would count again what came before a restart.
+            # Totals start at 0, or else `increase` would count the time before a restart twice.
             self._totals(pod.namespace, now).gpu_seconds += gpus * (now - self._for_totals(holds_from))
             if pod.requests_gpus and pod.parent and began < holds_from:
                 cluster_waits.setdefault(pod.parent.name, []).append((self._for_totals(began), holds_from))
@@ -127,7 +130,7 @@ class UsageTracker:
 
 
 def _covered(spans: Iterable[_Span]) -> float:
-    """The time that lies in at least one."""
+    """Returns the total time that at least one of the spans covers."""
     total = reached = 0.0
     for start, end in sorted(spans):
         total, reached = total + max(0, end - max(start, reached)), max(reached, end)

@@ -1,4 +1,4 @@
-"""Accepting connections so that slow or silent clients cannot keep others out."""
+"""Accepts connections in such a way that slow or silent clients cannot keep others out."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ _PAUSE_AFTER_ERROR = 0.1
 
 
 class Deadlines:
-    """Connections on which we wait. Each is dropped at its deadline, or sooner to make room for another."""
+    """A bounded set of waiting connections. Each is dropped at its deadline, or sooner if the set is full."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -41,7 +41,7 @@ class Deadlines:
 
 
 def listen(address: Address) -> socket.socket:
-    """With no host, on every address of both families."""
+    """If the address has no host, this listens on every IPv4 and IPv6 address."""
     both = (not address.host or address.host == "::") and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in address.host else socket.AF_INET
     return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
@@ -50,7 +50,7 @@ def listen(address: Address) -> socket.socket:
 async def accept(
     listener: socket.socket, serve: Callable[[socket.socket], Coroutine[None, None, None]]
 ) -> None:
-    """Until it is cancelled. Each connection is served by a task of its own."""
+    """Accepts connections until it is cancelled, and serves each in a task of its own."""
     loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
     listener.setblocking(False)
     while True:
@@ -61,11 +61,11 @@ async def accept(
                 task.add_done_callback(tasks.discard)
         except OSError:
             await asyncio.sleep(_PAUSE_AFTER_ERROR)
-        # While clients are queued, accepting never yields, and those accepted would not be read.
+        # Accepting never yields while clients are queued, so this lets the accepted connections be read.
         await asyncio.sleep(0)
 
 
 def hang_up(connection: socket.socket) -> None:
-    """Whoever reads or writes it sees that the client has gone, and closes it."""
+    """Shuts the connection down. The task that uses it then sees a disconnect, and closes it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""Read-only HTTP: metrics and probes on a port, and the status on a socket in the state directory."""
+"""The read-only HTTP server. Metrics and probes are on a port, and the status is on a Unix socket."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ NODE_SOCKET = "status.sock"
 EXPORTER_SOCKET = "exporter.sock"
 REQUEST_SECONDS = 5
 MOST_ANSWERS = 32
-"""For each route. An answer stays in memory until its client has read it."""
+"""The limit is for each route. A response stays in memory until its client has read it."""
 _REPLY_SECONDS = 30
 _LONGEST_HEAD = 16384
 _LONGEST_COPIED = 1 << 16
@@ -114,7 +114,7 @@ class _Server:
             connection.close()
 
     def _route(self, head: bytes) -> tuple[str, Handler]:
-        """The route is empty for a request that is refused."""
+        """Returns the route and its handler. The route is empty if the request is rejected."""
         request = _REQUEST_LINE.match(head)
         if len(head) > _LONGEST_HEAD:
             status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
@@ -149,7 +149,7 @@ def _serialize(response: Response, *, with_body: bool) -> list[bytes]:
 
 
 def serve_port(address: Address, routes: Routes, tasks: TaskRunner) -> Address:
-    """Returns the address in use, which tells the port when 0 was asked for."""
+    """Returns the address in use, which has the real port if port 0 was requested."""
     try:
         listener = listen(address)
     except (OSError, UnicodeError, TypeError) as error:
@@ -162,7 +162,7 @@ def serve_port(address: Address, routes: Routes, tasks: TaskRunner) -> Address:
 
 @contextlib.contextmanager
 def _socket_path(file: Path) -> Iterator[str]:
-    """A path that fits a socket's address however long the directory's is."""
+    """Yields a path that fits in a socket's address, however long the directory's own path is."""
     directory = os.open(file.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{directory}/{file.name}"
@@ -186,4 +186,4 @@ def ask_socket(file: Path, route: str) -> bytes:
                 response.begin()
                 return response.read()
         except http.client.HTTPException as error:
-            raise ConnectionError(f"the answer was cut short: {error!r}") from None
+            raise ConnectionError(f"the response was incomplete: {error!r}") from None
