@@ -48,17 +48,17 @@ def test_it_says_who_is_hogging_a_gpu(rig):
 
     assert re.sub("[█░]+ ", "", "\n".join(lines[1:])).splitlines() == [
         "GPU 0 Stand-in NUMA 0 35 C 70 W",
-        "GiB booked 40/79 used 58.0",
-        "compute booked 50% used 58%",
+        "GiB alloc 40/79 used 58.0",
+        "compute alloc 50% used 58%",
         "default/hog/main 52.0 10 52% - OVER watchdog",
         f"{pids[1]} python3 52.0 52%",
         "default/modest/main 5.0 30 5% 50% watchdog",
         f"{pids[0]} python3 5.0 5%",
-        "default/stray/main 1.0 - 1% - NO GRANT",
+        "default/stray/main 1.0 - 1% - NO ALLOCATION",
         f"{stray} python3 1.0 1%",
         "GPU 1 Stand-in NUMA 1 35 C 70 W idle",
-        "NUMA 0 booked 8/64 used 0.0",
-        "NUMA 1 booked 0/64 used 0.0",
+        "NUMA 0 alloc 8/64 used 0.0",
+        "NUMA 1 alloc 0/64 used 0.0",
         "GPU 0 has more memory in use than is allocated. See 'nearfit top'.",
     ]
     assert "GPU 0  Stand-in" not in top(rig, "--gpu", "1", containing="GPU 1")

@@ -36,7 +36,7 @@ def top_lines(top: Top, console: Console, only: int | None, height: int | None =
     blocks = blocks_for(console)
     gpus = [found for found in top.snapshot.gpus if only in (None, found.gpu.index)]
     notes = [line for text in top.snapshot.warnings for line in plain(text, "yellow").wrap(console, _WIDTH)]
-    header = _line("GPU, container, process", "GiB used", "booked", "Busy", "booked", "Limit", "reverse")
+    header = _line("GPU, container, process", "GiB used", "alloc", "Busy", "alloc", "Limit", "reverse")
     for detail in ([] if only is None else [_Detail(_ALL, MOST_PROCESSES)]) + _DETAILS:
         body = [line for found in gpus for line in _gpu(found, top, blocks, detail)]
         body += _numa(top.snapshot, blocks)
@@ -76,7 +76,7 @@ def _bars(title: str, blocks: str, whole: float, *halves: tuple[float | None, st
     (allocated, allocated_text), (used, used_text) = halves
     colour = "red" if used and allocated and used > allocated else "green"
     return Text.assemble(
-        f"  {title:<8}booked ",
+        f"  {title:<9}alloc ",
         bar(allocated or 0, whole, blocks, _BAR),
         f" {allocated_text:<11} used ",
         bar(used or 0, whole, blocks, _BAR, colour),
@@ -161,7 +161,7 @@ def _container(container: ContainerUsage) -> Text:
     if container.is_over:
         note, style = f"OVER {note}", "bold red"
     elif container.is_allocated is False:
-        note, style = "NO GRANT", "yellow"
+        note, style = "NO ALLOCATION", "yellow"
     allocated = "-" if container.memory_limit is None else in_gib(container.memory_limit)
     allocated = "whole" if container.limits and container.limits.memory is Limit.DEVICE else allocated
     share = _percent(container.compute_assigned) if container.compute_assigned else "-"

@@ -14,8 +14,8 @@ SERIES = {
     "DEV_SM_CLOCK": ("sm_clock_hertz", 1e-6, "The multiprocessors' clock, in MHz."),
     "DEV_MEM_CLOCK": ("memory_clock_hertz", 1e-6, "The memory's clock, in MHz."),
     "DEV_GPU_TEMP": ("temperature_celsius", 1, "The GPU's temperature, in degrees Celsius."),
-    "DEV_MEMORY_TEMP": ("memory_temperature_celsius", 1, "Its memory's temperature, in degrees Celsius."),
-    "DEV_POWER_USAGE": ("power_watts", 1, "The power that it draws, in W."),
+    "DEV_MEMORY_TEMP": ("memory_temperature_celsius", 1, "The memory's temperature, in degrees Celsius."),
+    "DEV_POWER_USAGE": ("power_watts", 1, "The power that the GPU draws, in W."),
     "DEV_TOTAL_ENERGY_CONSUMPTION": (
         "energy_joules_total",
         1000,
@@ -38,7 +38,7 @@ SERIES = {
     "DEV_UNCORRECTABLE_REMAPPED_ROWS": (
         "remapped_uncorrected_rows_total",
         1,
-        "Rows replaced after other errors.",
+        "Rows replaced after uncorrected errors.",
     ),
     "DEV_ROW_REMAP_FAILURE": ("remap_failed", 1, "1 if a row could not be replaced."),
     "DEV_VGPU_LICENSE_STATUS": ("vgpu_licensed", 1, "1 if a vGPU feature is licensed."),
