@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -210,6 +211,13 @@ def test_the_log_names_a_pod_by_namespace_and_name_even_after_it_has_gone(rig):
     eventually(lambda: "released the allocation of pod default/trainer" in node.log.read_text())
     assert "pod default/trainer is allocated 10 GiB" in node.log.read_text()
     assert pod.uid not in node.log.read_text()
+
+
+def test_a_tenants_text_that_looks_like_a_pods_uid_is_logged_as_it_is(rig):
+    node = rig.start()
+    first = rig.run("first", {MEMORY: 1})
+    rig.kubelet.start_containers(rig.kubelet.admit("second", {f"pod {first.uid}": {MEMORY: 1}}))
+    assert re.search(rf"pod default/second is allocated .* to 'pod {first.uid}'", node.log.read_text())
 
 
 def test_a_failed_start_is_json_too(rig):

@@ -3,14 +3,15 @@
 import pytest
 
 from nearfit.formats import annotation
-from nearfit.model.allocation import SLICES, Allocation, DeviceShare, Source
+from nearfit.model.allocation import QRM, SLICES, Allocation, DeviceShare, Source
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, Limit, ShareSample
 from nearfit.model.request import ContainerRequest, PodRequest
 from nearfit.node.frontends.deviceplugin.slices import Refused
 from nearfit.node.manager.protocols import Enforcer, Frontend
+from nearfit.node.manager.transaction import Transaction
 from nearfit.placement.fit import Refusal
-from tests.support.node import GIB, MEMORY, WHOLE
+from tests.support.node import GIB, HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of
 from tests.support.standin import uuid
 
@@ -49,7 +50,7 @@ class Quota(Enforcer):
             raise NearfitError("the quota cannot be set")
         (self.directory / allocation.pod).touch()
 
-    def edits(self, share):
+    def edits(self, allocation, share):
         return [{"env": [f"QUOTA={share.memory // GIB}"]}]
 
     def reconcile(self, state, pods):
@@ -116,7 +117,7 @@ def test_its_allocations_outlast_a_restart_and_reach_the_scheduler(desk, tickets
         ([DeviceShare("main", (uuid(0),), 30 * GIB, 0)], {0: 64 * GIB}, None),
         ([DeviceShare("main", (uuid(0),), 31 * GIB, 0)], {}, "GPU 0 has no room for 31 GiB"),
         ([DeviceShare.of_whole("main", [uuid(0)])], {}, "GPU 0 has no room for 80 GiB at 100%"),
-        ([DeviceShare.of_whole("main", [uuid(1)])], {}, "GPU 1 has no room"),
+        ([DeviceShare.of_whole("main", [uuid(1)])], {}, "GPU 1 is for the kubelet to give out"),
         ([DeviceShare.of_whole("main", [uuid(2)])], {}, None),
         ([DeviceShare.of_whole("main", [uuid(7)])], {}, "the node does not have it"),
         ([], {0: 65 * GIB}, "NUMA node 0 has 64 GiB free, and 65 is needed"),
@@ -135,6 +136,18 @@ def test_a_choice_that_was_made_elsewhere_is_adopted_only_if_it_fits(desk, devic
     if refusal:
         assert isinstance(outcome, Refusal) and refusal in outcome.reason
     assert desk.state.of(TICKETS) == ({} if refusal else {"claim": chosen})
+
+
+def test_a_numa_node_that_has_a_tenant_is_not_adopted_exclusively(desk):
+    desk.start()
+    node = int(desk.mems(desk.run("a", {HOST: 1})))
+
+    def adopt(node):
+        chosen = Allocation("b", numa={node: GIB}, source=QRM, exclusive_numa=True)
+        return Transaction(desk.state).adopt(chosen)
+
+    assert "another pod has memory on it" in adopt(node).reason
+    assert isinstance(adopt(1 - node), Allocation)
 
 
 def test_a_new_enforcer_limits_a_container_from_its_start_to_its_end(desk, own_dir):

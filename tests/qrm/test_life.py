@@ -212,9 +212,8 @@ def test_no_pod_is_residual_while_it_may_come_back_from_a_reboot():
 
 def test_a_container_past_the_limit_is_refused():
     entry = Entry("default", "a", Role.MAIN, Level.RECLAIMED)
-    state = allocate(
-        with_qrm(NodeState(), {str(n): {"main": entry} for n in range(4095)}), Request("a", "main", entry, 0)
-    ).state
+    state = with_qrm(NodeState(), {str(n): {"main": entry} for n in range(4095)})
+    state = state.with_allocation(allocate(state, Request("a", "main", entry, 0)).allocation)
     with pytest.raises(NearfitError, match="4096 containers, which is the limit"):
         allocate(state, Request("b", "main", entry, 0))
 

@@ -10,7 +10,6 @@ from nearfit._proto.pluginregistration import api_pb2_grpc as watcher_rpc
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit._proto.qrm import api_pb2_grpc as rpc
 from nearfit.config.node import load_settings
-from nearfit.model.allocation import QRM
 from nearfit.node.frontends.qrm.requests import Reader
 from nearfit.placement.qrm.policy import allocate
 from tests.support.node import GIB
@@ -153,7 +152,7 @@ class Caller:
 def admit_at_desk(desk, uid, *args):
     """Allocates 1 GiB with no socket."""
     read = Reader(load_settings(desk.flags, {}), {}).read(request(uid, 1, *args))
-    chosen = allocate(desk.state, read.request).state.of(QRM)[read.request.pod]
+    chosen = allocate(desk.state, read.request).allocation
     assert desk.manager.update(lambda transaction: transaction.adopt(chosen)) == chosen
 
 

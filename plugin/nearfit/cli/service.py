@@ -55,6 +55,10 @@ def running(settings: NodeSettings) -> Iterator[Sampling]:
             raise
         log.critical("%s", error)
         tasks.exit(1)
+    except Exception:
+        # Python would wait for the thread pools, while this process held the lock on the state directory.
+        log.critical("crashed", exc_info=True)
+        tasks.exit(1)
 
 
 def find_api(settings: NodeSettings, registry: CollectorRegistry | None = None) -> NodePods | None:

@@ -12,5 +12,7 @@ def owner_key(source: Source, uid: PodUid) -> str:
 
 
 def parse_owner(key: str, *, whole: bool = False) -> Owner:
-    source, _, uid = key.rpartition("/")
-    return Owner(Source(source) or (WHOLE_GPUS if whole else SLICES), PodUid(uid))
+    source, slash, uid = key.partition("/")
+    return (
+        Owner(Source(source), PodUid(uid)) if slash else Owner(WHOLE_GPUS if whole else SLICES, PodUid(key))
+    )

@@ -12,7 +12,7 @@ import grpc
 
 from nearfit.host.files import grpc_address
 from nearfit.kubelet.calls import KubeletMetrics
-from nearfit.kubelet.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, listener
+from nearfit.kubelet.sockets import CHANNEL_OPTIONS, KUBELET_SOCKET, OUR_SOCKET, listener
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,8 @@ class Registrar:
         log.info("registered %s with %s", self._resource, self._caller, extra=fields)
 
     def fail(self, cause: str) -> None:
-        if cause != self.failure:
+        # An error can name our socket, and each attempt may have a new one.
+        if OUR_SOCKET.sub("", cause) != OUR_SOCKET.sub("", self.failure):
             log.log(self._failure_level, "waiting to register %s: %s", self._resource, cause)
         self.failure = cause
 

@@ -110,11 +110,12 @@ class Allocation:
     """The last boot in which the pod was seen alive."""
     source: Source = SLICES
     exclusive_numa: bool = False
-    """No other pod may have memory on its NUMA nodes."""
+    """No other pod may have memory on its NUMA nodes. Format 1 stores this for QRM alone."""
     qrm: Entries = field(default_factory=dict)
     """What QRM's caller said of each container. Accounting never reads it."""
 
     def __post_init__(self) -> None:
+        assert self.source == QRM or not self.exclusive_numa
         sliced = (share.container for share in self.devices if not share.whole)
         object.__setattr__(self, "concurrency_groups", covering(self.concurrency_groups, sliced))
         object.__setattr__(self, "devices", tuple(sorted(self.devices, key=lambda share: share.container)))

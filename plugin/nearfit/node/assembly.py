@@ -56,9 +56,13 @@ class Node:
         manager.observers.insert(0, StateEvents(manager.state, events))
 
         self.watchdog = Watchdog(settings, fresh_for(settings.sample_interval), api, events, registry)
-        manager.enforcers += [CpusetPins(settings, manager.conditions, clock)] * settings.serves_devices
-        manager.enforcers += [Mps(settings)] * bool(settings.mps_pipe_dir)
-        manager.enforcers += [DriverCap(settings, source), self.watchdog]
+        manager.enforcers += [
+            CpusetPins(settings, manager.conditions, clock),
+            DriverCap(settings, source),
+            self.watchdog,
+        ]
+        if settings.mps_pipe_dir:
+            manager.enforcers.append(Mps(settings.mps_pipe_dir, settings.mps_shm_dir))
 
     def _add_controllers(self, api: NodePods) -> NodeEvents:
         settings, recorder = self._settings, EventRecorder(api.server, self._registry)
@@ -107,7 +111,9 @@ class Node:
 
     def obstacles(self) -> list[str]:
         """What keeps every new pod from being placed. Any thread may ask."""
-        found, api = [*self.device_plugin.obstacles(), *self.manager.conditions.of("checkpoint")], self._api
+        manager, api = self.manager, self._api
+        found = [text for frontend in manager.frontends for text in frontend.obstacles()]
+        found += manager.conditions.of("checkpoint")
         if self._settings.serves_devices and api and not api.is_current:
             found.append(f"the API server has not listed the node's pods: {api.error or 'not yet'}")
         return found

@@ -1,6 +1,5 @@
 """Each pod's `namespace/name`, for the log."""
 
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,16 +18,14 @@ class PodNames:
     def __init__(self, log_root: Path, api: NodePods | None, state: Callable[[], NodeState]) -> None:
         self._log_root, self._api, self._state = log_root, api, state
         self._known: dict[str, str] = {}
-        self._lock = threading.Lock()
 
     def find(self, uid: str) -> str | None:
-        name = self._known.get(uid) or self._look_up(PodUid(uid))
-        if name:
-            with self._lock:
-                self._known[uid] = name
-                if len(self._known) > _MOST_REMEMBERED:
-                    del self._known[next(iter(self._known))]
-        return name
+        """The log's handler calls it under its lock, so one thread at a time."""
+        if uid not in self._known and (name := self._look_up(PodUid(uid))):
+            self._known[uid] = name
+            if len(self._known) > _MOST_REMEMBERED:
+                del self._known[next(iter(self._known))]
+        return self._known.get(uid)
 
     def _look_up(self, uid: PodUid) -> str | None:
         if self._api and (pod := self._api.get(uid)):

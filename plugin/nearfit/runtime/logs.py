@@ -13,26 +13,37 @@ from typing import Any
 
 _STDERR = 2
 _PATIENCE = 0.05
-_FIELDS = ("event", "pod", "pod_uid", "resource", "gpu", "uuid")
-# The API server's UIDs have dashes. A static pod's is a hash.
-_POD_UID = re.compile(r"(?<=[Pp]od )[0-9a-f-]{32,36}\b")
+_FIELDS = ("event", "pod_uid", "resource", "gpu", "uuid")
+# A quoted span is someone else's text, and is skipped. A static pod's UID has no dashes.
+_QUOTE_OR_POD_UID = re.compile(r"""(?<!\w)(['"])(?:\\.|[^\\])*?\1|(?<=[Pp]od )(?P<uid>[0-9a-f-]{32,36})\b""")
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
-class _Text(logging.Formatter):
+class _Formatter(logging.Formatter):
+    find_pod: Callable[[str], str | None] | None = None
+
+    def message(self, record: logging.LogRecord) -> str:
+        if (find := self.find_pod) is None:
+            return record.getMessage()
+        return _QUOTE_OR_POD_UID.sub(lambda m: (m["uid"] and find(m["uid"])) or m[0], record.getMessage())
+
+
+class _Text(_Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"{self.formatTime(record)} {record.levelname} {record.message.translate(_CONTROLS)}"
+        return f"{self.formatTime(record)} {record.levelname} {self.message(record).translate(_CONTROLS)}"
 
 
-class _Json(logging.Formatter):
+class _Json(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, Any] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": self.message(record),
         }
         line |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
+        if self.find_pod and "pod_uid" in line and (name := self.find_pod(line["pod_uid"])):
+            line["pod"] = name
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
@@ -63,15 +74,9 @@ def name_pods(find: Callable[[str], str | None]) -> None:
 
     The kubelet's files and the node's state have only UIDs, so the code that writes a message has no name.
     """
-
-    def rewrite(record: logging.LogRecord) -> bool:
-        record.msg, record.args = _POD_UID.sub(lambda uid: find(uid[0]) or uid[0], record.getMessage()), None
-        if (uid := getattr(record, "pod_uid", None)) and (name := find(uid)):
-            record.pod = name
-        return True
-
     for handler in logging.getLogger().handlers:
-        handler.addFilter(rewrite)
+        if isinstance(handler.formatter, _Formatter):
+            handler.formatter.find_pod = find
 
 
 def set_up(level: str, form: str) -> None:

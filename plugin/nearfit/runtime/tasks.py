@@ -86,9 +86,11 @@ class TaskRunner:
 
     def exit(self, status: int = 0) -> NoReturn:
         """Ends the process even if a thread is stuck on a disk. Every write is safe to cut short."""
+        # A signal may have interrupted this thread while it held a lock that stopping needs.
+        stopper = threading.Thread(target=self.stop, name="stopping", daemon=True)
         try:
-            if stuck := self.stop(_EXIT_PATIENCE):
-                log.debug("exiting without waiting for these threads: %s", ", ".join(stuck))
+            stopper.start()
+            stopper.join(_EXIT_PATIENCE)
         finally:
             os._exit(status)
 

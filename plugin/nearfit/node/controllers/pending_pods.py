@@ -48,14 +48,7 @@ class PendingPodEvictor(Observer):
 
     def confirm(self, uid: PodUid) -> bool:
         """It decides on the manager's thread, so that the pod cannot be placed and evicted at once."""
-        manager = self._manager
-
-        def mark() -> str:
-            if reason := manager.state.waiting.get(uid, ""):
-                manager.evicting |= {uid}
-            return reason
-
-        self._reason = manager.submit(mark).result()
+        self._reason = self._manager.submit(lambda: self._manager.begin_eviction(uid)).result()
         return bool(self._reason)
 
     def on_evicted(self, uid: PodUid, pod: ObjectRef) -> None:
@@ -66,8 +59,5 @@ class PendingPodEvictor(Observer):
         self._events.on_object(pod, Event("PlacementTimeout", text))
 
     def on_failure(self, uid: PodUid, error: NearfitError) -> None:
-        def unmark() -> None:
-            self._manager.evicting -= {uid}
-
-        self._manager.submit(unmark).result()
+        self._manager.submit(lambda: self._manager.cancel_eviction(uid)).result()
         self._failure = f"A pod is past --placement-timeout, and cannot be evicted: {error}."

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
-from nearfit.config.limits import LimitSettings
 from nearfit.host.cdi import Edits
-from nearfit.model.allocation import DeviceShare
+from nearfit.model.allocation import Allocation, DeviceShare
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, Limit, ShareSample
 from nearfit.model.units import MIB
@@ -15,12 +15,10 @@ _PIPES_INSIDE = "/run/nearfit/mps"
 
 
 class Mps(Enforcer):
-    def __init__(self, settings: LimitSettings) -> None:
-        self._pipes, self._shm = settings.mps_pipe_dir, settings.mps_shm_dir
+    def __init__(self, pipes: Path, shm: Path | None) -> None:
+        self._pipes, self._shm = pipes, shm
 
-    def edits(self, share: DeviceShare) -> list[Edits]:
-        if self._pipes is None:
-            return []
+    def edits(self, allocation: Allocation, share: DeviceShare) -> list[Edits]:
         mounts = {_PIPES_INSIDE: self._pipes} | ({"/dev/shm": self._shm} if self._shm else {})
         # The directories prove nothing, since the chart creates them. Only the daemon creates its pipe.
         for path in (self._pipes / "control", *mounts.values()):
@@ -37,13 +35,13 @@ class Mps(Enforcer):
         return [{"env": env, "mounts": binds}]
 
     def in_force(self, sample: ShareSample) -> InForce:
-        if not (sample.all_mps and self._pipes):
+        if not sample.all_mps:
             return InForce.of(Limit.NONE, Limit.NONE)
         return InForce.of(Limit.MPS, Limit.MPS if sample.share.percent else Limit.NONE)
 
     def warnings(self) -> Iterator[str]:
         pipes = self._pipes
-        if pipes and not os.path.exists(pipes / "control"):
+        if not os.path.exists(pipes / "control"):
             yield (
                 f"No MPS daemon has its pipes in {pipes}, so containers with a slice wait to start, and new "
                 "processes in running ones get none of MPS's limits. Start it."

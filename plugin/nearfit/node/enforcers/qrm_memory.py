@@ -123,6 +123,8 @@ class QrmMemory(Enforcer):
             log.warning(
                 "could not move the pages of %s in pod %s: %s", container, pod, error, extra={"pod_uid": pod}
             )
+        except Exception:
+            log.exception("moving pages failed")
 
     def _knobs_of(self, entry: Entry) -> dict[str, Knob]:
         knobs = {

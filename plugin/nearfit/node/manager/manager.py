@@ -129,13 +129,22 @@ class ResourceManager:
         for frontend in self.frontends:
             frontend.publish(self.state, pods)
 
+    def begin_eviction(self, pod: PodUid) -> str:
+        """Keeps a waiting pod from being placed. Returns why it waits, or nothing if it no longer does."""
+        if reason := self.state.waiting.get(pod, ""):
+            self.evicting |= {pod}
+        return reason
+
+    def cancel_eviction(self, pod: PodUid) -> None:
+        self.evicting -= {pod}
+
     def enforce(self, allocation: Allocation, pods: PodSnapshot) -> None:
         """A front end calls this before it lets a container start. It is harmless to repeat."""
         for enforcer in self.enforcers:
             enforcer.apply(allocation, self.state, pods)
 
-    def edits(self, share: DeviceShare) -> list[Edits]:
-        return [edits for enforcer in self.enforcers for edits in enforcer.edits(share)]
+    def edits(self, allocation: Allocation, share: DeviceShare) -> list[Edits]:
+        return [edits for enforcer in self.enforcers for edits in enforcer.edits(allocation, share)]
 
     def in_force(self, sample: ShareSample) -> InForce:
         return strongest(tuple([enforcer.in_force(sample) for enforcer in self.enforcers]))

@@ -37,6 +37,10 @@ class Frontend(Protocol):
         """Why the API is not being served. Any thread may ask."""
         return []
 
+    def obstacles(self) -> list[str]:
+        """What keeps every new pod from being placed, although the API is served. Any thread may ask."""
+        return []
+
     def refresh(self, pods: PodSnapshot | None) -> None:
         """Reads its own sources of facts. `pods` is None if the cgroups cannot be read."""
         return
@@ -73,7 +77,7 @@ class Enforcer(Protocol):
         """Runs before each start of a container. A NearfitError keeps the container from starting."""
         return
 
-    def edits(self, share: DeviceShare) -> list[Edits]:
+    def edits(self, allocation: Allocation, share: DeviceShare) -> list[Edits]:
         """What to add to the container's CDI spec. A NearfitError keeps the container from starting."""
         return []
 

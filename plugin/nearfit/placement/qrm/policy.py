@@ -15,7 +15,8 @@ MOST_CONTAINERS = 4096
 
 
 class Outcome(NamedTuple):
-    state: NodeState
+    allocation: Allocation | None
+    """What the pod is to hold. None if that does not change."""
     entry: Entry | None
     """None if there is nothing to apply yet."""
     is_new: bool = True
@@ -24,11 +25,11 @@ class Outcome(NamedTuple):
 def allocate(state: NodeState, request: Request) -> Outcome:
     request.check(state)
     if request.is_left_alone:
-        return Outcome(state, None)
+        return Outcome(None, None)
     entries, entry = entries_of(state, request.pod), request.entry
     stored, held = entries.get(request.container), holder(entries)
     if stored and stored.quantity >= entry.quantity and not request.resizing:
-        return Outcome(state, stored, is_new=False)
+        return Outcome(None, stored, is_new=False)
     if stored:
         entry = replace(entry, knobs=entry.knobs | stored.knobs)
     if request.holds_pod_charge(state):
@@ -42,7 +43,7 @@ def allocate(state: NodeState, request: Request) -> Outcome:
             "the container is bound, and its annotations no longer say so. Create the pod again."
         )
     elif entry.is_bound and not held:
-        return Outcome(state, None)
+        return Outcome(None, None)
     elif entry.is_bound or entry.level is not Level.SHARED:
         entry = replace(entry, quantity=0)
     return _store(state, request.pod, request.container, entry)
@@ -87,7 +88,7 @@ def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outco
     # A pod-scope entry is dropped once a container's entry has taken over whatever it held.
     kept = {n: e for n, e in before.items() if e.role is not Role.POD or (e.charges and not entry.charges)}
     if (entries := kept | {container: entry}) == before:
-        return Outcome(state, entry)
+        return Outcome(None, entry)
     if (
         len(entries) > len(before)
         and sum(len(found.qrm) for found in state.of(QRM).values()) >= MOST_CONTAINERS
@@ -95,4 +96,4 @@ def _store(state: NodeState, pod: PodUid, container: str, entry: Entry) -> Outco
         raise NoRoom(
             f"QRM has {MOST_CONTAINERS} containers, which is the limit. The caller must remove pods."
         )
-    return Outcome(state.with_allocation(Allocation.of_qrm(pod, entries)), entry)
+    return Outcome(Allocation.of_qrm(pod, entries), entry)

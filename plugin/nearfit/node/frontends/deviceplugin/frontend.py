@@ -88,7 +88,6 @@ class DevicePluginFrontend(Frontend):
         return self.server.not_ready()
 
     def obstacles(self) -> list[str]:
-        """What keeps every new pod from being placed. Any thread may ask."""
         return self._conditions.of("device checkpoint", "cgroups", "mounts") if self._serves else []
 
     def new_servicer(self, resource: str) -> Servicer:

@@ -37,7 +37,7 @@ def _pod_of_file(name: str) -> PodUid | None:
 
 class SliceSpecs:
     def __init__(
-        self, cdi_dir: Path, delivery: Delivery, limits: Callable[[DeviceShare], list[cdi.Edits]]
+        self, cdi_dir: Path, delivery: Delivery, limits: Callable[[Allocation, DeviceShare], list[cdi.Edits]]
     ) -> None:
         self._dir = cdi_dir
         self._delivery = delivery
@@ -92,7 +92,7 @@ class SliceSpecs:
                 if source:
                     versions.append(source.version)
                     edits += [source.common, *(source.gpus[uuid] for uuid in share.gpus)]
-                edits += self._limits(share)
+                edits += self._limits(allocation, share)
                 env = _gpu_environment(share, void=void)
             entries.append(cdi.Device(names[0], cdi.merge(edits, env | numa)))
             entries += [cdi.Device(name, cdi.merge([], numa)) for name in names[1:]]

@@ -36,14 +36,19 @@ def hints_reply(kind: type[_Reply], message: Message, read: Read, hints: Hints |
 
 
 def allocation_reply(
-    kind: type[_Reply], message: Message, read: Read, outcome: Outcome, forbidden: sets.Nodes
+    kind: type[_Reply],
+    message: Message,
+    read: Read,
+    outcome: Outcome,
+    state: NodeState,
+    forbidden: sets.Nodes,
 ) -> _Reply:
     reply, request = _echo(kind, message, read), read.request
     if request.debug and request.entry.role is not Role.INIT:
         reply.allocation_result.resource_allocation[MEMORY].is_scalar_resource = True
     elif outcome.entry:
         info = reply.allocation_result.resource_allocation[MEMORY]
-        _describe(info, outcome.entry, sets.Sets(outcome.state).cpuset(request.pod, outcome.entry, forbidden))
+        _describe(info, outcome.entry, sets.Sets(state).cpuset(request.pod, outcome.entry, forbidden))
         if outcome.is_new and message.HasField("hint"):
             info.resource_hints.hints.append(message.hint)
     return reply  # type: ignore[no-any-return]

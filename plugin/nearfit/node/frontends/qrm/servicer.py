@@ -129,19 +129,16 @@ class QrmServicer(Metered):
 
     async def _allocate(self, kind: type[_Reply], message: Message) -> _Reply:
         read = self._reader.read(message)
-        pod = read.request.pod
 
-        def decide(transaction: Transaction) -> Outcome:
+        def decide(transaction: Transaction) -> tuple[Outcome, NodeState]:
             outcome = allocate(transaction.state, read.request)
-            if outcome.state is not transaction.state:
-                adopted = transaction.adopt(outcome.state.of(QRM)[pod])
-                if isinstance(adopted, Refusal):
-                    raise NoRoom(adopted.reason)
-            self._reconciler.renew(pod)
-            return outcome._replace(state=transaction.state)
+            if outcome.allocation and isinstance(adopted := transaction.adopt(outcome.allocation), Refusal):
+                raise NoRoom(adopted.reason)
+            self._reconciler.renew(read.request.pod)
+            return outcome, transaction.state
 
-        outcome = await self._update(decide)
-        return replies.allocation_reply(kind, message, read, outcome, self._reconciler.forbidden)
+        outcome, state = await self._update(decide)
+        return replies.allocation_reply(kind, message, read, outcome, state, self._reconciler.forbidden)
 
     async def _update(self, change: Callable[[Transaction], _Reply]) -> _Reply:
         return await self._manager.call(lambda: self._manager.update(change))
