@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 _STDERR = 2
-_PATIENCE = 0.05
+_WRITE_TIMEOUT = 0.05
 _FIELDS = ("event", "pod_uid", "resource", "gpu", "uuid")
 # A quoted span is someone else's text, and is skipped. A static pod's UID has no dashes.
 _QUOTE_OR_POD_UID = re.compile(r"""(?<!\w)(['"])(?:\\.|[^\\])*?\1|(?<=[Pp]od )(?P<uid>[0-9a-f-]{32,36})\b""")
@@ -58,7 +58,9 @@ class _NonBlocking(logging.Handler):
         try:
             line = b"\n" * self._cut + f"{self.format(record)}\n".encode(errors="backslashreplace")
             while line:
-                self._stalled = not select.select([], [_STDERR], [], 0 if self._stalled else _PATIENCE)[1]
+                self._stalled = not select.select([], [_STDERR], [], 0 if self._stalled else _WRITE_TIMEOUT)[
+                    1
+                ]
                 if self._stalled:
                     return
                 line = line[os.write(_STDERR, line[: select.PIPE_BUF]) :]

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 log = logging.getLogger(__name__)
 
-_EXIT_PATIENCE = 0.25
+_EXIT_TIMEOUT = 0.25
 
 
 class TaskRunner:
@@ -74,12 +74,12 @@ class TaskRunner:
     def on_stop(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
 
-    def stop(self, patience: float = 5) -> list[str]:
-        """Returns the names of the threads that have not ended within `patience` seconds."""
+    def stop(self, timeout: float = 5) -> list[str]:
+        """Returns the names of the threads that have not ended within `timeout` seconds."""
         self._stopping.set()
         while self._callbacks:
             self._callbacks.pop()()
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
         return [thread.name for thread in self._threads if thread.is_alive()]
@@ -90,7 +90,7 @@ class TaskRunner:
         stopper = threading.Thread(target=self.stop, name="stopping", daemon=True)
         try:
             stopper.start()
-            stopper.join(_EXIT_PATIENCE)
+            stopper.join(_EXIT_TIMEOUT)
         finally:
             os._exit(status)
 

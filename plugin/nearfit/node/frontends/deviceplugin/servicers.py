@@ -24,7 +24,7 @@ Prepare = Callable[[frozenset[str]], Awaitable[None]]
 
 # These add up to 13 s. The kubelet waits 30 s for PreStartContainer.
 _PAUSES_FOR_API_SERVER = [0.00625 * 2**n for n in range(11)]
-_PATIENCE_FOR_CGROUPS = 1
+_CGROUP_READ_TIMEOUT = 1
 
 
 class UnknownDevices(NearfitError):
@@ -209,7 +209,7 @@ async def _occupied(snapshot: WholeGpuSnapshot, uuids: Collection[GpuUuid]) -> M
     }
     if last:
         with contextlib.suppress(TimeoutError, NearfitError):
-            return await asyncio.wait_for(asyncio.to_thread(snapshot.occupied, last), _PATIENCE_FOR_CGROUPS)
+            return await asyncio.wait_for(asyncio.to_thread(snapshot.occupied, last), _CGROUP_READ_TIMEOUT)
     return last
 
 

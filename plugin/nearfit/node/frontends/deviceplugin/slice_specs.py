@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from nearfit.host import cdi
-from nearfit.host.files import Listing
+from nearfit.host.files import Listing, parse_new_names
 from nearfit.kubelet.device_checkpoint import PodDevices
 from nearfit.model.allocation import Allocation, DeviceShare
 from nearfit.model.errors import NearfitError, quote
@@ -52,7 +52,7 @@ class SliceSpecs:
     def pods(self) -> frozenset[PodUid]:
         known = self._by_name
         if (listing := self._files.names()) != list(known):
-            self._by_name = {name: known.get(name) or _pod_of_file(name) for name in listing}
+            self._by_name = parse_new_names(listing, known, _pod_of_file)
             self._pods = frozenset(filter(None, self._by_name.values()))
         return self._pods
 
