@@ -14,7 +14,7 @@ from nearfit.scheduler.queue.sorted_queue import Position, Queue
 from tests.support.node import GIB
 from tests.support.scheduling import cache_of, pod
 
-# What larger caches' misses may add to the logarithm's 1.25.
+# A logarithm gives a ratio of 1.25. This allows for the larger queue's CPU cache misses.
 _SLACK = 1.2
 
 

@@ -1,4 +1,4 @@
-"""The extender's calls against an echo's, and its memory, on a large cluster that only imitates one."""
+"""Measures the extender's calls against an echo server's, and its memory, on a large fake cluster."""
 
 import contextlib
 import http.client
@@ -85,7 +85,7 @@ def echo():
 
 
 def cycle(url, nodes, limits, **fields):
-    """As kube-scheduler calls: prioritize only if several nodes are left. Replies are not parsed."""
+    """Calls prioritize only if several nodes are left, as kube-scheduler does. Replies are not parsed."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"))
     body = json.dumps({"Pod": stored_pod("new", limits, **fields), "NodeNames": nodes}).encode()
 

@@ -13,7 +13,7 @@ def _shape(pod):
 
 
 class Fgd(Scorer):
-    """For one run. Unlike ours, it is told all the pods in advance."""
+    """An instance serves one run. Unlike nearfit's policy, it knows all the pods in advance."""
 
     def __init__(self, pods):
         shapes, counts = zip(*Counter(map(_shape, pods)).most_common(), strict=True)

@@ -41,7 +41,7 @@ def make_pods(**fields):
 
 
 def until_all_are_bound():
-    """Pods a second, from the first binding on."""
+    """Returns the pods bound per second, from the first binding on."""
     server, began, bound = ApiServer.required(os.environ), None, 0
     query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "timeoutSeconds": 300}
     with server.request("watch", "GET", "/api/v1/pods", params=query, timeout=120) as response:

@@ -41,7 +41,7 @@ def stir(chance, world, steps, deletes):
             world.restart()
 
     def delete_waiting():
-        # Its controller makes another.
+        # The pod's controller creates a replacement.
         if waiting := [found for found in world.pods.values() if not found.node and found.gang]:
             gone = chance.choice(waiting)
             world.delete(gone.uid)
@@ -86,7 +86,7 @@ def test_no_pod_is_lost_no_gang_stays_partial_and_every_one_gets_its_turn(seed):
         world.settle(40, step=2)
         running = world.bound()
         for name, size in sizes.items():
-            # One whose pod was deleted just as it was bound may have to wait for room for the replacement.
+            # A gang that lost a pod just as it was bound may have to wait for capacity for the replacement.
             assert len(world.bound(name)) in (0, size) or name in deleted
         world.delete(
             *(uid for uid in running if uid[:2] not in deleted or len(world.bound(uid[:2])) == sizes[uid[:2]])
@@ -114,7 +114,7 @@ def assert_nothing_is_left(world):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_with_spare_members_and_running_pods_that_end_nothing_is_oversold_or_leaked(seed):
-    """The world refuses a binding that oversells."""
+    """The fake API server fails the test at any binding that oversells."""
     chance = random.Random(seed)
     world = World(node("a", [8, 8]), node("b", [8, 8]), node("c", [8]), reserve_after=seed % 2 * 30)
     steps, sizes = arrivals(chance, world, preempting=seed % 3 == 0)

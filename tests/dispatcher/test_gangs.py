@@ -1,4 +1,4 @@
-"""A gang's life, one turn at a time."""
+"""A gang's life cycle, one step at a time."""
 
 from collections import Counter
 from dataclasses import replace
@@ -19,7 +19,7 @@ def per_node(world, prefix=""):
 
 
 def until(world, done):
-    """In single steps, so that it can stop between two writes."""
+    """Runs single steps, so that a test can stop between two writes."""
     for _ in range(900):
         for step in (world.deliver, world.dispatch, world.write, world.call_filter, world.call_bind):
             step()
@@ -29,7 +29,7 @@ def until(world, done):
 
 
 @pytest.mark.parametrize("gate", [True, False])
-def test_it_holds_nothing_until_all_its_members_exist(gate):
+def test_a_gang_holds_nothing_until_all_its_members_exist(gate):
     world = World(node("a", [8, 8]))
     world.add_gang("g", 1, 8, min_member=2, gate=gate)
     world.settle()
@@ -44,7 +44,7 @@ def test_it_holds_nothing_until_all_its_members_exist(gate):
     ("count", "spread"),
     [(2, {"two": 2}), (4, {"four": 4}), (7, {"six": 6, "one": 1}), (10, {"six": 6, "four": 4})],
 )
-def test_it_takes_as_few_nodes_as_will_do_and_the_tightest(count, spread):
+def test_a_gang_takes_as_few_nodes_as_will_do_and_the_tightest(count, spread):
     world = World(
         *(node(name, [8] * gpus) for name, gpus in {"six": 6, "one": 1, "four": 4, "two": 2}.items())
     )
@@ -69,7 +69,7 @@ def test_a_head_with_no_gpu_joins_its_workers():
     assert per_node(world) == {"roomy": 3}
 
 
-def test_a_choosy_member_is_not_crowded_out_by_a_larger_one():
+def test_a_constrained_member_is_not_crowded_out_by_a_larger_one():
     world = World(node("a", [8]), node("b", [1, 8]))
     world.add_gang("g", 1, 8, min_member=2)
     world.add(gated("g-1", 7, gang="g", options={"gpu-uuid": "GPU-0"}))
@@ -123,7 +123,7 @@ def test_a_spare_member_on_its_way_takes_the_place_of_one_that_ends():
     assert "g-2" in world.bound()
 
 
-def test_a_replacement_gets_room_that_is_kept_for_another_and_never_preempts_its_own_gang():
+def test_a_replacement_gets_capacity_that_is_reserved_for_another_and_never_preempts_its_own_gang():
     world = World(node("a", [8] * 3), reserve_after=0)
     world.add_gang("g", 3, 8)
     world.add_gang("next", 3, 8)
@@ -138,7 +138,7 @@ def test_a_replacement_gets_room_that_is_kept_for_another_and_never_preempts_its
     assert not world.evicted
 
 
-def test_a_node_that_kube_scheduler_turned_down_is_tried_again():
+def test_a_node_that_kube_scheduler_rejected_is_tried_again():
     world = World(node("a", [8]), node("b", [8]))
     world.barred |= {("g-0", "b"), ("g-1", "b")}
     world.add_gang("g", 2, 8)
@@ -178,7 +178,7 @@ def test_a_gang_whose_eviction_is_refused_is_finished_or_left_alone():
     assert len(world.bound()) == 3
 
 
-def test_a_taint_keeps_it_gated_and_its_gpus_free():
+def test_a_taint_keeps_a_gang_gated_and_its_gpus_free():
     world = World(node("a", [8]), replace(node("b", [8]), taints=(Taint("mine"),)), reserve_after=0)
     world.add_gang("g", 2, 8)
     world.settle()
@@ -186,7 +186,7 @@ def test_a_taint_keeps_it_gated_and_its_gpus_free():
     assert not world.cache.reservations and not world.cache.nominations
 
 
-def test_a_member_that_kube_scheduler_never_passes_frees_the_room_in_time_and_it_is_tried_again():
+def test_a_member_that_kube_scheduler_never_passes_frees_the_capacity_in_time_and_the_gang_is_tried_again():
     world = World(node("a", [8, 8]))
     world.barred.add(("g-1", "a"))
     world.add_gang("g", 2, 8, timeout=6)
@@ -218,7 +218,7 @@ def test_a_member_goes_elsewhere_if_kube_scheduler_does_not_offer_its_node():
         (lambda world: world.set_group("g", pod_group("g", 3, error="minMember is -1")), "PodGroupInvalid"),
     ],
 )
-def test_a_mishap_midway_frees_what_was_reserved_and_is_told(mishap, reason):
+def test_a_mishap_midway_frees_what_was_reserved_and_is_reported(mishap, reason):
     world = World(node("a", [8] * 3))
     world.add_gang("g", 3, 8)
     world.add(gated("next", 8, 0, 3))
@@ -229,7 +229,7 @@ def test_a_mishap_midway_frees_what_was_reserved_and_is_told(mishap, reason):
     assert list(world.bound()) == ["next"] and reason in world.reasons("g-0") and not world.held
 
 
-def test_room_that_another_scheduler_takes_midway_fails_the_try():
+def test_capacity_that_another_scheduler_takes_midway_fails_the_attempt():
     world = World(node("a", [8, 8]))
     world.add_gang("g", 2, 8)
     until(world, lambda: len(world.held) + len(world.assumed) == 2)
@@ -241,18 +241,18 @@ def test_room_that_another_scheduler_takes_midway_fails_the_try():
 
 
 @pytest.mark.parametrize("written", [1, 6, 69])
-def test_a_binding_that_was_cut_short_is_finished_before_anything_else(written):
+def test_a_binding_that_was_interrupted_is_finished_before_anything_else(written):
     world = World(node("a", [35, 35]))
     world.add_gang("g", 70, 1)
     until(world, lambda: len(world.bound()) == written)
-    world.add(gated("rival", 1, priority=9, may_preempt=False))
+    world.add(gated("competitor", 1, priority=9, may_preempt=False))
     world.restart()
     world.settle()
-    assert len(world.bound("g")) == 70 and "rival" not in world.bound()
+    assert len(world.bound("g")) == 70 and "competitor" not in world.bound()
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-def test_one_that_cannot_be_finished_is_rolled_back(restarts):
+def test_a_binding_that_cannot_be_finished_is_rolled_back(restarts):
     world = World(node("a", [8] * 3))
     world.refused_bindings.add("g-2")
     world.add_gang("g", 3, 8, timeout=5)
@@ -270,7 +270,7 @@ def test_a_gang_preempts_as_a_whole_or_not_at_all():
     world.add_gang("g", 2, 8, priority=1)
     world.settle(8)
     assert not world.evicted
-    world.add(pod("kept", 8, on="b"), gated("rival", 8, priority=1))
+    world.add(pod("kept", 8, on="b"), gated("competitor", 8, priority=1))
     world.settle(8)
     assert sorted(world.evicted) == ["kept", "low"] and sorted(world.bound()) == ["g-0", "g-1"]
 
@@ -312,7 +312,7 @@ def test_a_lone_pod_is_a_cheaper_victim_than_a_gang_and_a_successor_finishes_an_
     assert sorted(world.pods) == sorted(world.bound()) == ["first", "second"]
 
 
-def test_units_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
+def test_workloads_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
     world = World(node("a", [8] * 3))
     world.live_planners |= {"p", "q"}
     world.add(*(gated(f"s{n}", 8) for n in range(4)))
@@ -323,7 +323,7 @@ def test_units_go_to_the_least_loaded_planner_and_stale_plans_cost_a_retry():
     assert stats["p", "stale"] + stats["q", "stale"] == 1
 
 
-def test_a_unit_is_dispatched_again_when_its_planner_has_died():
+def test_a_workload_is_dispatched_again_when_its_planner_has_died():
     world = World(node("a", [8, 8]))
     world.live_planners.add("p")
     world.add_gang("g", 2, 8)

@@ -1,4 +1,4 @@
-"""Who goes first."""
+"""The order in which workloads start."""
 
 import random
 
@@ -24,7 +24,7 @@ def mixed(**options):
     return world
 
 
-def test_by_priority_then_by_the_namespaces_share_then_by_age():
+def test_the_order_is_by_priority_then_by_the_namespaces_share_then_by_age():
     assert one_at_a_time(mixed()) == ["p-high", "p-old", "p-new", "p-rich"]
 
 
@@ -33,7 +33,7 @@ def test_fifo_is_by_age_alone():
 
 
 @pytest.mark.parametrize("planners", ["", "p"])
-def test_freed_room_goes_to_the_first_in_order_whether_it_is_new_or_has_waited(planners):
+def test_freed_capacity_goes_to_the_first_in_order_whether_it_is_new_or_has_waited(planners):
     for waited, new in (("low", "high"), ("high", "low")):
         world, priority = World(node("a", [8])), {"low": 0, "high": 1}
         world.live_planners.update(planners)
@@ -57,7 +57,7 @@ def test_a_newcomer_does_not_pass_very_many_waiting_gangs():
     assert world.started == ["g0-0"]
 
 
-def test_room_is_not_kept_for_ever_beside_a_pod_that_never_ends():
+def test_capacity_is_not_reserved_for_ever_beside_a_pod_that_never_ends():
     world = World(node("a", [8, 8]), node("b", [8, 8]))
     world.add(pod("server", 8, on="a"), pod("s0", 8, on="b"), pod("s1", 8, on="b"), gated("large", 8, 0, 2))
     world.settle(40, step=2)
@@ -89,7 +89,7 @@ def test_only_our_gate_on_our_schedulers_pods_is_touched():
     assert [(about, reason) for about, reason, _ in world.events] == [("both", "WaitingForGate")]
 
 
-def test_small_units_fill_in_behind_a_large_one_until_its_patience_ends():
+def test_small_workloads_overtake_a_large_one_until_it_gets_a_reservation():
     world = World(node("a", [8, 8]), node("spare", [4]), reserve_after=20)
     world.add(gated("small-0", 8))
     world.add_gang("large", 2, 8)
@@ -103,7 +103,7 @@ def test_small_units_fill_in_behind_a_large_one_until_its_patience_ends():
     assert sum("tiny" in name for name in world.started) == 8
 
 
-def test_no_room_is_kept_for_a_unit_that_the_end_of_gpu_pods_would_not_help():
+def test_nothing_is_reserved_for_a_workload_that_the_end_of_gpu_pods_would_not_help():
     world = World(node("a", [8, 8], cpu=4), reserve_after=0)
     world.add(pod("hog", cpu=3, on="a"))
     world.add_gang("hungry", 2, 8, cpu=1)
@@ -117,7 +117,7 @@ def test_no_room_is_kept_for_a_unit_that_the_end_of_gpu_pods_would_not_help():
     assert "only 2 of its 3 pods" in world.statuses["huge"]["message"]
 
 
-def test_a_bad_request_blocks_nobody_and_goes_once_it_is_mended():
+def test_a_bad_request_blocks_nobody_and_goes_once_it_is_fixed():
     world = World(node("a", [8]))
     world.add(gated("bad", 1, options={"numa-polcy": "required"}), gated("good", 1))
     world.settle()

@@ -1,4 +1,4 @@
-"""What a node publishes, and what the scheduler makes of it."""
+"""The state that a node publishes, and how the cache combines it with pods and reservations."""
 
 import json
 import random
@@ -22,7 +22,7 @@ SAMPLE = Path(__file__).parents[1] / "fixtures/books-1.json"
 
 
 def holding(empty, *pods):
-    """The node, once it has placed these and published."""
+    """Returns the node as it is once it has placed these pods and published its state."""
     state = empty.state
     for one in pods:
         state = state.with_allocation(place(state, one.request()))
@@ -43,7 +43,7 @@ def test_format_1_opens_whole():
     assert state.machine.gpu["GPU-1"].unavailable == "Xid 79"
 
 
-def test_published_books_give_the_same_placements():
+def test_a_published_state_gives_the_same_placements():
     chance = random.Random(1)
     on = machine([(8, 0), (8, 0), (12, 1), (12, None)], {0: 9, 1: 9, 2: 20}, {(0, 2): 450, (1, 3): 100})
     for _ in range(100):
@@ -69,12 +69,12 @@ def test_published_books_give_the_same_placements():
     ],
     ids=range(5),
 )
-def test_bad_books_are_refused_with_the_cause(old, new, cause):
+def test_a_bad_annotation_is_refused_with_the_cause(old, new, cause):
     with pytest.raises(NearfitError, match=cause):
         decode(SAMPLE.read_text().replace(old, new, 1))
 
 
-def test_memory_in_use_beyond_the_grants_is_published_and_counts_as_taken():
+def test_memory_in_use_beyond_the_allocations_is_published_and_counts_as_taken():
     empty = node("a", [8, 8])
     overrun = replace(empty.state, unallocated_use={"GPU-0": 6 * GIB, "GPU-1": 3 * GIB})
     cache = cache_of(replace(empty, state=decode(encode(overrun, 0)).state))
@@ -99,7 +99,7 @@ def test_a_reservation_is_checked_again_when_another_schedulers_pod_has_come_bet
     assert cache.confirm("ours", 60) is None and not cache.reservations
 
 
-def test_a_share_is_booked_once_from_reservation_until_the_node_lets_go():
+def test_a_share_counts_once_from_its_reservation_until_the_node_releases_it():
     empty, first = node("a", [8]), pod("first", 5)
     cache = cache_of(empty, first)
     reserve(cache, first)
@@ -162,7 +162,7 @@ def test_containers_are_placed_against_a_running_total():
     )
 
 
-def test_room_is_kept_for_a_nominated_pod_from_all_but_higher_priorities():
+def test_a_nomination_keeps_out_all_but_higher_priorities():
     cache, nominee = cache_of(node("a", [8])), pod("nominee", 5, priority=5)
     allocation = cache.info("a").fit(nominee, nominee.request())
     cache.nominate("nominee", Reservation(nominee.planned("a", allocation), allocation, 60))
@@ -172,7 +172,7 @@ def test_room_is_kept_for_a_nominated_pod_from_all_but_higher_priorities():
     assert best(cache, pod(gib=8))
 
 
-def test_a_nominee_waits_for_ending_pods_only_while_their_room_will_be_its():
+def test_a_nominee_waits_for_terminating_pods_only_while_it_will_get_their_capacity():
     cache, nominee = cache_of(node("a", [8]), pod("victim", 8, on="a", terminating=True)), pod(gib=5)
     cache.nominate("new", Reservation(nominee.planned("a", None), None, 60))
     assert cache.is_being_freed(nominee)

@@ -80,7 +80,7 @@ def test_whole_node_objects_are_answered_in_kind(scheduler):
     assert reply["Nodes"]["items"] == nodes["items"][1:]
 
 
-def test_a_refused_binding_frees_its_room_and_an_unanswered_one_keeps_it(scheduler, api_server):
+def test_a_refused_binding_releases_its_reservation_and_an_unanswered_one_keeps_it(scheduler, api_server):
     wide = {MEMORY: 16, "nearfit.io/gpu-count": 2}
     found = put(api_server, stored_pod("p", wide))
     for status, reserved in ((409, 0), (503, 1)):
@@ -90,7 +90,7 @@ def test_a_refused_binding_frees_its_room_and_an_unanswered_one_keeps_it(schedul
         assert scheduler.series("scheduler_pods", "state")["reserved"] == reserved
 
 
-def test_nodes_whose_books_cannot_be_believed_are_left_out_with_that_reason(scheduler, api_server):
+def test_nodes_without_a_usable_state_are_left_out_with_that_reason(scheduler, api_server):
     bad = [
         node_object("none", None),
         node_object("old", TWO, time.time() - 400),
@@ -143,7 +143,7 @@ def test_the_reason_names_the_closest_of_many_nodes(scheduler, api_server):
     assert len(reasons) == 30 and "7 GiB" in reason and "6" in reason and "n17, the closest" in reason
 
 
-def test_while_the_api_server_is_away_nothing_is_promised_and_afterwards_no_deletion_is_missed(
+def test_while_the_api_server_is_away_nothing_is_reserved_and_afterwards_no_deletion_is_missed(
     scheduler, api_server
 ):
     put(api_server, *(stored_pod(name, {MEMORY: 5}, nodeName="a") for name in "xy"))
@@ -160,11 +160,11 @@ def test_while_the_api_server_is_away_nothing_is_promised_and_afterwards_no_dele
     eventually(lambda: scheduler.filter(new, "a") == ["a"])
 
 
-def test_a_preemptor_evicts_once_keeps_its_room_and_is_woken(scheduler, api_server):
+def test_a_preemptor_evicts_once_keeps_its_nomination_and_is_requeued(scheduler, api_server):
     for n in range(2):
         on_gpu = {"nearfit.io/gpu-uuid": f"GPU-{n}"}
         put(api_server, stored_pod(f"p{n}", {MEMORY: 5}, nodeName="a", priority=n, annotations=on_gpu))
-    high, competitor = stored_pod("high", {MEMORY: 6}, priority=9), stored_pod("rival", {MEMORY: 4})
+    high, competitor = stored_pod("high", {MEMORY: 6}, priority=9), stored_pod("competitor", {MEMORY: 4})
     eventually(lambda: scheduler.filter(competitor, "a") != ["a"])
     for _ in range(3):
         assert "their room is kept for this one" in scheduler.filter(high, "a")["a"]
@@ -180,7 +180,7 @@ def test_a_preemptor_evicts_once_keeps_its_room_and_is_woken(scheduler, api_serv
     assert scheduler.filter(high, "a") == ["a"]
 
 
-def test_a_preemptor_looks_beyond_the_offered_nodes_and_its_cpu_is_kept(scheduler, api_server):
+def test_a_preemptor_looks_beyond_the_offered_nodes_and_its_cpu_is_reserved(scheduler, api_server):
     wide = {MEMORY: 16, "nearfit.io/gpu-count": 2}
     put(
         api_server,
@@ -227,7 +227,7 @@ def test_the_scrape_is_openmetrics_on_request(scheduler):
     } <= families
 
 
-def test_a_pod_that_cannot_be_woken_does_not_keep_others_asleep(scheduler, api_server):
+def test_a_pod_that_cannot_be_requeued_does_not_hold_up_others(scheduler, api_server):
     api_server.statuses["first"] = 422
     status = {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}}
     put(

@@ -1,4 +1,4 @@
-"""The arrays over all nodes, held to the node's own rule."""
+"""The filters over all nodes agree with the node's own fit rule."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Who is ended for whom."""
+"""The choice of victims."""
 
 from dataclasses import replace
 from itertools import combinations
@@ -31,7 +31,7 @@ def test_one_pod_on_the_right_gpu_goes_rather_than_several_that_only_free_the_to
     assert victims(cache, pod(gib=7, priority=1)) == ("a", ["large"])
 
 
-def test_the_fewest_also_among_many_gpus_and_where_another_placement_spares_some():
+def test_the_victims_are_fewest_also_among_many_gpus_and_where_another_placement_spares_some():
     small = [pod(f"p{gpu}-{n}", 2, on=f"a/{gpu}") for gpu in range(12) for n in range(4)]
     cache = cache_of(node("a", [8] * 16), *small, pod("last", 8, on="a/12"))
     assert victims(cache, pod(gib=8, gpus=4, priority=1)) == ("a", ["last"])
@@ -43,7 +43,7 @@ def test_the_fewest_also_among_many_gpus_and_where_another_placement_spares_some
     )
 
 
-def test_nobody_goes_whose_room_a_waiter_would_take_or_whom_the_preemptor_must_be_near():
+def test_no_pod_is_evicted_whose_capacity_a_bound_pod_would_take_or_which_the_preemptor_must_be_near():
     cache = cache_of(node("a", [8]), pod("low", 5, on="a", labels={"app": "cache"}))
     assert (
         victims(cache, pod(gib=6, priority=5, affinity_selectors=((Expression("app", values=("cache",)),),)))
@@ -53,7 +53,7 @@ def test_nobody_goes_whose_room_a_waiter_would_take_or_whom_the_preemptor_must_b
     assert victims(cache, pod(gib=6, priority=5)) is None
 
 
-def test_a_further_resource_costs_a_victim_only_if_it_is_short():
+def test_another_resource_costs_a_victim_only_if_it_is_short():
     card = (("rdma", 1),)
     cache = cache_of(
         replace(node("a", [8]), other_resources=(("rdma", 2),)),
@@ -97,7 +97,7 @@ def test_a_protected_pod_stays(fields, rules):
     assert (beside(), beside(**fields)) == (("a", ["old"]), None)
 
 
-def test_nobody_goes_for_a_pod_that_may_not_preempt_or_would_not_fit_anyway():
+def test_no_pod_is_evicted_for_a_pod_that_may_not_preempt_or_would_not_fit_anyway():
     cache = cache_of(node("a", [8]), pod("old", 4, on="a"), pod("high", 3, on="a", priority=9))
     assert victims(cache, pod(gib=5, priority=1, may_preempt=False)) is None
     assert victims(cache, pod(gib=6, priority=1)) is None

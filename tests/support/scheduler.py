@@ -27,7 +27,7 @@ class Scheduler(Service):
         super().__init__({"listen": "127.0.0.1:0"} | flags, log, env, "scheduler")
 
     def post(self, verb, body):
-        """The status and the reply."""
+        """Returns the HTTP status and the reply."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
@@ -37,7 +37,7 @@ class Scheduler(Service):
             return error.code, json.load(error)
 
     def filter(self, found, *nodes):
-        """The nodes that pass, or else the reasons, or else the error."""
+        """Returns the error if there is one, or else the nodes that pass, or else each node's reason."""
         _, reply = self.post("filter", {"Pod": found, "Nodes": None, "NodeNames": nodes})
         return reply["Error"] or reply["NodeNames"] or reply["FailedAndUnresolvableNodes"]
 
@@ -52,7 +52,7 @@ class Scheduler(Service):
 
 
 def node_object(name, state, published=None, labels=None, cpu=64):
-    """`books` may be an empty machine, the annotation's text, or None."""
+    """`state` may be a NodeState, an empty machine, the annotation's text, or None."""
     room = {"cpu": str(cpu), "memory": "512Gi", "pods": "110"}
     if state and not isinstance(state, str):
         state = state if isinstance(state, NodeState) else NodeState(state)
@@ -84,7 +84,7 @@ def gang(name, count, limits, gated=True, **fields):
 
 
 def stored_pod(name, limits, uid=None, **fields):
-    """As the API server has it."""
+    """Returns a pod as the API server stores it."""
     found = our_pod(name, limits, **fields)
     found["metadata"] |= {"uid": uid or name, "namespace": "default"}
     return found
@@ -96,7 +96,7 @@ def planned_gpus(found):
 
 @contextlib.contextmanager
 def kube_scheduler(directory, change=lambda config: None):
-    """The stock one, with the configuration that we print."""
+    """Runs the stock kube-scheduler with the configuration that nearfit prints."""
     config = yaml.safe_load(nearfit("scheduler", "--print-config").stdout)
     change(config)
     (directory / "kube-scheduler.yaml").write_text(json.dumps(config))
@@ -113,7 +113,7 @@ def kube_scheduler(directory, change=lambda config: None):
 
 
 def create_all(objects):
-    """Faster than kubectl, which keeps to 5 requests a second after its first 300."""
+    """This is faster than kubectl, which keeps to 5 requests a second after its first 300."""
     server = ApiServer.required(os.environ)
     for found in objects:
         namespace = found["metadata"].get("namespace", "default")
@@ -123,7 +123,7 @@ def create_all(objects):
 
 
 def remove_made_up(nodes=True):
-    """All pods at once, and the nodes that have no kubelet."""
+    """Deletes all pods at once, and the nodes that have no kubelet."""
     server = ApiServer.required(os.environ)
     queries = {"namespaces/default/pods": {"gracePeriodSeconds": 0}}
     queries |= {"nodes": {"fieldSelector": "metadata.name!=lab"}} if nodes else {}
@@ -133,7 +133,7 @@ def remove_made_up(nodes=True):
 
 
 def planned_use(pods):
-    """In GiB, by node and GPU or NUMA node, as the bound pods' plans have it."""
+    """Sums the bound pods' plans in GiB, by node and by GPU or NUMA node."""
     totals = collections.Counter()
     for found in pods:
         if PLAN in found["metadata"].get("annotations", {}) and (node := found["spec"].get("nodeName")):

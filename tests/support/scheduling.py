@@ -41,7 +41,7 @@ def cycle_for(cache, new, policy=DEFAULT_POLICY, **profile):
 
 
 def ranking(cache, new, policy=DEFAULT_POLICY):
-    """The GPUs that it would have on each node that fits, best node first."""
+    """Returns the GPUs that the pod would get on each node that fits, best node first."""
     with cache.snapshot_for(new) as table:
         tried = cycle_for(cache, new, policy)
         assert not tried.status.failed, tried.status

@@ -1,4 +1,4 @@
-"""'nearfit explain': a pod against each node, by the scheduler's plugins. It only reads the API server."""
+"""`nearfit explain` runs the scheduler's plugins for one pod on each node. It only reads the API server."""
 
 import json
 import os

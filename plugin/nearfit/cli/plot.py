@@ -1,4 +1,4 @@
-"""A few rising curves, as characters."""
+"""Plots a few rising curves as text."""
 
 import bisect
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""'nearfit queue': the queue as a new dispatcher would find it. It only reads the API server."""
+"""`nearfit queue` shows the queue as a new dispatcher would find it. It only reads the API server."""
 
 import json
 import os

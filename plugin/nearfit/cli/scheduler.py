@@ -1,4 +1,4 @@
-"""`nearfit scheduler`: the parts, wired together."""
+"""`nearfit scheduler` wires the extender, the dispatcher or a planner to the API server."""
 
 import asyncio
 import gc
@@ -53,10 +53,10 @@ _MOST_QUEUED_EVENTS = 10_000
 def run_scheduler(settings: SchedulerSettings) -> None:
     logs.set_up(settings.log_level, settings.log_format)
     tasks = TaskRunner()
-    # Nothing is stored, and a write that is cut short is made again.
+    # The scheduler stores nothing, and the next leader repeats any write that was interrupted.
     tasks.exit_on_signals()
     sys.setswitchinterval(0.001)
-    # The books are millions of objects with no cycles, and a full collection would stall every call.
+    # The cache is millions of objects with no cycles, and a full collection would stall every call.
     gc.set_threshold(50_000, 20, 100)
     asyncio.run(_run(settings, tasks))
 
@@ -183,7 +183,7 @@ def _scheduler_role(shared: _Shared) -> _Role:
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-    """Books that missed a change could oversell, and a new process rebuilds them."""
+    """A cache that missed a change could oversell, so the process exits and its successor rebuilds it."""
     loop.default_exception_handler(context)
     if ("handle" in context or "future" in context) and not isinstance(context.get("exception"), OSError):
         os._exit(1)

@@ -1,4 +1,4 @@
-"""'nearfit simulate': the runs, with their progress, and the report."""
+"""`nearfit simulate` replays a trace under each policy, and prints a report."""
 
 import csv
 import json

@@ -25,7 +25,7 @@ UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 _OURS = (*names.COUNTED_RESOURCES, names.WHOLE_GPU)
 _KNOWN = frozenset({*_OURS, "cpu", "memory"})
-# Sums of these must fit the table's 64 bits.
+# Sums of amounts must fit in the table's 64 bits.
 _LARGEST = 1 << 50
 _ANYWHERE = Affinity()
 
@@ -96,7 +96,7 @@ class _Terms(_Object):
 
 
 class _Taint(_Object):
-    """Or a toleration."""
+    """A taint or a toleration."""
 
     key: str = ""
     value: str = ""
@@ -158,7 +158,7 @@ def amount(quantity: str | int, scale: int = 1) -> int:
 
 
 def unreadable_limit(found: ApiPod) -> str:
-    """The API server lets none through, and `as_pod` takes one for 0."""
+    """Explains a limit that is not a number. The API server admits none, and `as_pod` reads one as 0."""
     every = (c.resources.limits for c in (*found.spec.init_containers, *found.spec.containers))
     ours = ((name, str(limits[name])) for limits in every for name in _OURS if name in limits)
     bad = ((name, text) for name, text in ours if (size := parse_quantity(text, 1)) is None or size < 0)

@@ -1,4 +1,4 @@
-"""The cluster's books, kept level with the API server."""
+"""The informers that keep the cache current: nodes, pods and disruption budgets."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -75,7 +75,7 @@ class Informers:
             informer.start(tasks)
 
     def not_ready_reason(self) -> str:
-        """Why the books cannot be trusted now."""
+        """Returns why the cache cannot be trusted, or an empty string if it can."""
         if error := next((informer.error for informer in self._informers if informer.error), ""):
             return f"cannot follow the API server: {error}"
         has_synced = all(informer.has_synced for informer in self._informers)

@@ -1,4 +1,4 @@
-"""Reading a CSV file as spreadsheets and scripts save one."""
+"""Reads a CSV file in the forms that spreadsheets and scripts save."""
 
 import codecs
 import csv
@@ -39,7 +39,8 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> I
     """Cells are stripped, and keyed by their column's name in lower case."""
     file, header = quote(str(path)), list[str]()
     text = _text(path)
-    # Some programs leave out empty cells at the end of a row. So does a file that was cut.
+    # Some programs leave out empty cells at the end of a row, but so does a truncated file. A final line
+    # break tells them apart.
     needed = required if text.endswith(("\n", "\r")) else (*required, *optional)
     for line, cells in _records(file, text, required[0]):
         row = Row(file, line, dict(zip(header, cells, strict=False)))
@@ -79,7 +80,7 @@ def _text(path: Path) -> str:
 
 
 def _records(file: str, text: str, known_column: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the line on which it starts."""
+    """Yields the records that are not empty, each with the line on which it starts."""
     header = next((line for line in io.StringIO(text, newline="") if known_column in line.lower()), "")
     delimiter = max(_DELIMITERS, key=header.count)
     reader = csv.reader(

@@ -1,4 +1,4 @@
-"""Offering each pod of a trace once. Nothing ends or moves, and a pod that fits nowhere is dropped."""
+"""Tries each pod of a trace once. No pod ends or moves, and a pod that fits nowhere is dropped."""
 
 import random
 import statistics
@@ -26,12 +26,12 @@ class Order(NamedTuple):
 class Placement(NamedTuple):
     pod: Pod
     node: str = ""
-    """Empty if it was dropped."""
+    """This is empty if the pod was dropped."""
     gpus: tuple[int, ...] = ()
 
 
 def shuffled(trace: Order, seed: int, load: int) -> Order:
-    """With pods drawn again, or left out, until they ask for `load` percent of the GPUs."""
+    """Shuffles the trace, and repeats or drops pods until they request `load` percent of the GPUs."""
     chance, target = random.Random(seed), capacity(trace.nodes) * load // 100
     listed = sorted(trace.pods, key=lambda pod: pod.name)
     pods, asked = chance.sample(listed, len(listed)), sum(map(gpu_demand, listed))
@@ -53,7 +53,7 @@ def shuffled(trace: Order, seed: int, load: int) -> Order:
 
 
 def replay(order: Order, policy: str) -> Iterator[Placement]:
-    """The plugins know only the pods that have come so far."""
+    """The plugins know only the pods that have arrived so far."""
     profile, histogram = Profile(scorers=POLICIES[policy]), RequestHistogram()
     table = NodeTable(NodeInfo.of(node, ()) for node in order.nodes)
     for number, listed in enumerate(order.pods):
@@ -73,11 +73,11 @@ def replay(order: Order, policy: str) -> Iterator[Placement]:
 @dataclass(frozen=True, slots=True)
 class Outcome:
     curve: dict[int, float]
-    """By load, the GPU that is allocated. Both are percentages of all GPUs."""
+    """The allocated GPU capacity at each load. Both are percentages of all GPUs."""
     final: float
     offered: Counter[int]
     placed: Counter[int]
-    """Pods, by their number of GPUs."""
+    """These count pods by their number of GPUs."""
 
     @classmethod
     def of(cls, nodes: Iterable[Node], placements: Iterable[Placement]) -> "Outcome":
@@ -93,7 +93,7 @@ class Outcome:
         return cls(curve, 100 * given / whole, offered, placed)
 
     def at(self, load: int) -> float:
-        """On a small cluster, one pod can step over a load. The last figure before it then stands."""
+        """On a small cluster one pod can step over a load, and the last figure before it is then used."""
         return (
             self.curve[below]
             if (below := max((n for n in self.curve if n <= load), default=-1)) >= 0

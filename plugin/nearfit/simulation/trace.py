@@ -1,4 +1,4 @@
-"""A trace in openb's columns, as nodes and pods. A thousandth of a GPU is a GiB of a 1,000 GiB GPU."""
+"""Reads a trace in openb's columns as nodes and pods. A thousandth of a GPU is 1 GiB of a 1,000 GiB GPU."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -43,12 +43,12 @@ def read_pods(path: Path) -> list[Pod]:
 
 
 def capacity(nodes: Iterable[Node]) -> int:
-    """In thousandths of a GPU."""
+    """Returns the nodes' GPUs, in thousandths of a GPU."""
     return MILLI * sum(len(node.state.machine.gpus) for node in nodes if node.state)
 
 
 def gpu_demand(pod: Pod) -> int:
-    """In thousandths of a GPU."""
+    """Returns the pod's request, in thousandths of a GPU."""
     return pod.limits[_CONTAINER][names.GPU_MEMORY] if pod.limits else 0
 
 

@@ -1,4 +1,4 @@
-"""The cluster's books: what the nodes publish, the pods that they have yet to place, and our promises."""
+"""The cache: each node's published state, the pods that it has yet to place, and our reservations."""
 
 import contextlib
 from collections import deque
@@ -18,38 +18,38 @@ from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.request_histogram import RequestHistogram
 
 RESERVED_SECONDS, BOUND_SECONDS = 30, 300
-# Longer than kube-scheduler's 5 minutes between tries, each of which renews it.
+# This is longer than the 5 minutes between kube-scheduler's attempts, each of which renews the nomination.
 NOMINATED_SECONDS = 400
 
 
 class Reservation(NamedTuple):
     pod: Pod
-    """With its node and its plan."""
+    """The pod as it will be bound, with its node and its plan."""
     allocation: Allocation | None
     expires: float
     without_eviction: bool = False
-    """Nobody is being ended for it."""
+    """Is True for a nomination that waits for pods to end by themselves."""
 
 
 class Cache:
-    """Not safe for threads."""
+    """Only the event loop's thread may use the cache."""
 
     def __init__(self) -> None:
         self.histogram = RequestHistogram()
         self.gangs = Gangs()
         self.nodes: dict[str, Node] = {}
         self.pods: dict[PodUid, Pod] = {}
-        """All that have not finished, bound or not."""
+        """Every pod that has not finished, bound or not."""
         self.waiting: dict[PodUid, Pod] = {}
-        """Those of them that ask for something of ours, and that a scheduler has turned down."""
+        """The pods that request our resources, and that a scheduler has marked unschedulable."""
         self.reservations: dict[PodUid, Reservation] = {}
-        """From our answer to a filter call until the pod is seen bound."""
+        """A reservation lasts from our answer to a filter call until the watch shows the pod bound."""
         self.nominations: dict[PodUid, Reservation] = {}
-        """Room that is being freed for a preemptor."""
+        """A nomination holds capacity for a pod while the pods that use it end."""
         self.changed: set[str] = set()
-        """Nodes that may have gained room. Whoever wakes waiting pods empties it."""
+        """The nodes on which capacity may have been freed. The requeuer empties this set."""
         self.generation = 0
-        """It grows whenever one may have."""
+        """This number grows whenever capacity may have been freed."""
         self.on_pod: Callable[[Pod | None, Pod | None], object] = lambda before, after: None
         self._bound: dict[str, dict[PodUid, Pod]] = {}
         self._recently_changed: deque[str] = deque(maxlen=256)
@@ -64,7 +64,8 @@ class Cache:
                 reserved.setdefault(reservation.pod.node, []).append(reservation.pod)
             for name in self._dirty:
                 if name in self.nodes:
-                    # A pod with a plan has been promised its place. The node takes the rest oldest first.
+                    # Pods with a plan come first, since their places were reserved. The node places the rest
+                    # oldest first.
                     bound = sorted(
                         self._bound.get(name, {}).values(),
                         key=lambda p: (names.PLAN not in p.annotations, p.created),
@@ -103,7 +104,7 @@ class Cache:
             self.histogram.observe(pod)
         if pod.is_unschedulable and pod.limits and not pod.node:
             if pod.uid not in self.waiting:
-                # Room may have appeared since it was turned down.
+                # Capacity may have been freed since the pod was marked unschedulable.
                 self.changed.update(self._recently_changed)
             self.waiting[pod.uid] = pod
         elif pod.node and pod != before:
@@ -120,7 +121,7 @@ class Cache:
             self.on_pod(before, pod)
 
     def remove_pod(self, uid: PodUid) -> None:
-        """Its grant stays for as long as its node publishes it."""
+        """The pod's allocation still counts for as long as its node publishes it."""
         self.release(uid)
         self.nominate(uid, None)
         self.waiting.pop(uid, None)
@@ -133,7 +134,7 @@ class Cache:
         self.on_pod(pod, None)
 
     def reserve(self, pod: Pod, node: str, allocation: Allocation | None, expires: float) -> None:
-        """The grant must come from the table as it is, less the nominations."""
+        """The allocation must have been worked out from a snapshot of the current table."""
         self.release(pod.uid)
         info, planned = self.info(node), pod.planned(node, allocation)
         assert info
@@ -141,7 +142,10 @@ class Cache:
         self._table.put(info.plus(planned, allocation))
 
     def confirm(self, uid: PodUid, expires: float) -> Pod | None:
-        """The reserved pod with its plan as it now stands. None if the node has since given the room away."""
+        """Renews a reservation, and returns the pod with its current plan.
+
+        Returns None if the node has since allocated that capacity to another pod.
+        """
         reservation = self.reservations.get(uid)
         info = reservation and self.info(reservation.pod.node)
         if not reservation or not info or (reservation.allocation and uid not in info.state.of(SLICES)):
@@ -169,7 +173,7 @@ class Cache:
                 self.nominations[pod.uid] = reservation._replace(expires=now + NOMINATED_SECONDS)
 
     def is_being_freed(self, *pods: Pod) -> bool:
-        """Whether pods are ending where these were nominated, and that will still be enough."""
+        """Whether pods are terminating on these pods' nominated nodes, and will free enough for them."""
         infos, is_ending = dict[str, NodeInfo](), False
         with self.snapshot_for(*pods) as table:
             for reservation in (self.nominations.get(pod.uid) for pod in pods):
@@ -188,7 +192,7 @@ class Cache:
 
     @property
     def has_uncounted_reservations(self) -> bool:
-        """For pods that kube-scheduler does not count yet."""
+        """Whether capacity is set aside for pods that kube-scheduler does not count yet."""
         return bool(self.nominations) or any(
             reservation.pod.gang for reservation in self.reservations.values()
         )
@@ -201,14 +205,18 @@ class Cache:
 
     @contextlib.contextmanager
     def snapshot_for(self, *pods: Pod) -> Iterator[NodeTable]:
-        """A draft of the table, without them, and less the room kept for at least their priority."""
+        """Yields the table as these pods see it, and then undoes all changes to it.
+
+        Their own reservations are left out. The nominations of pods with at least their priority count as
+        allocated.
+        """
         table, own, priority = self.table, {pod.uid for pod in pods}, min(pod.priority for pod in pods)
         with table.draft():
             for uid in own & self.reservations.keys():
                 if (node := self.reservations[uid].pod.node) in table.columns:
                     table.put(table.info(table.columns[node]).minus([uid]))
             for uid, (other, allocation, _, without_eviction) in self.nominations.items():
-                # Whoever waits for a gang to end must let it be made whole.
+                # A pod that waits for a gang to finish must not block that gang's replacement pods.
                 if without_eviction and self.gangs.is_partially_running(pods[0]):
                     continue
                 if uid not in own and other.priority >= priority and other.node in table.columns:

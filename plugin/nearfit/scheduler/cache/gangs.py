@@ -13,12 +13,12 @@ class PodGroup(NamedTuple):
     name: GangName
     uid: str
     min_member: int
-    """Its minMember."""
+    """This is at least 1."""
     timeout: float | None = None
     error: str = ""
-    """Why it cannot be used."""
+    """Why the PodGroup cannot be used."""
     status_message: str = ""
-    """The message in its status."""
+    """The message that the dispatcher last wrote in the PodGroup's status."""
 
     def has_same_spec(self, other: "PodGroup | None") -> bool:
         return other is not None and other._replace(status_message=self.status_message) == self
@@ -27,16 +27,16 @@ class PodGroup(NamedTuple):
 @dataclass(slots=True)
 class Members:
     pods: dict[PodUid, Pod] = field(default_factory=dict)
-    """Those that have not finished and are not ending."""
+    """The members that have not finished and are not terminating."""
     bound: int = 0
     owners: Counter[str] = field(default_factory=Counter)
     succeeded: dict[PodUid, str] = field(default_factory=dict)
-    """With their controllers."""
+    """The members that succeeded, each with its controller's UID."""
     succeeded_by: Counter[str] = field(default_factory=Counter)
 
     @property
     def done(self) -> int:
-        """Pods that succeeded in an earlier job of the same name do not count."""
+        """Counts the members that succeeded, apart from those of an earlier job with the same name."""
         return sum(count for owner, count in self.succeeded_by.items() if owner and self.owners[owner])
 
 
@@ -67,7 +67,7 @@ class Gangs:
                 self._tidy(gang)
 
     def set_succeeded(self, gang: GangName, uid: PodUid, owner: str | None) -> None:
-        """None if the pod has been deleted."""
+        """An owner of None means that the pod has been deleted."""
         members = self.members.setdefault(gang, Members())
         if uid in members.succeeded:
             _add(members.succeeded_by, members.succeeded.pop(uid), -1)
@@ -81,7 +81,10 @@ class Gangs:
             del self.members[gang]
 
     def missing_members(self, gang: GangName, also: Iterable[PodUid] = ()) -> int | None:
-        """How many more must be bound for it to be whole. None without a usable PodGroup."""
+        """How many more members must be bound to reach minMember.
+
+        Returns None if the gang has no usable PodGroup.
+        """
         if (group := self.groups.get(gang)) is None or group.error:
             return None
         members = self[gang]
@@ -95,7 +98,7 @@ class Gangs:
         return pod.gang is not None and self[pod.gang].bound > 0 and self.waits_for_gang(pod)
 
     def collateral_victims(self, victims: Iterable[Pod], reserved: Container[PodUid] = ()) -> list[Pod]:
-        """The other members of each gang that their going would leave below its minimum."""
+        """Returns the other members of each gang that would fall below minMember without the victims."""
         gone, found = {pod.uid: pod.gang for pod in victims}, []
         for gang in filter(None, dict.fromkeys(gone.values())):
             left = [pod for pod in self.of(gang) if (pod.node or pod.uid in reserved) and pod.uid not in gone]
@@ -105,7 +108,7 @@ class Gangs:
         return found
 
     def marks(self, victims: Collection[Pod]) -> list[Pod]:
-        """One from each gang of which they are all the members that run."""
+        """Picks the pod that gets the eviction mark, in each gang whose bound members are all victims."""
         uids, last = {pod.uid for pod in victims}, {pod.gang: pod for pod in victims if pod.gang}
         return [pod for gang, pod in last.items() if all(p.uid in uids for p in self.of(gang) if p.node)]
 

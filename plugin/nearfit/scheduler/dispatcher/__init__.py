@@ -1,1 +1,1 @@
-"""The dispatcher and the planners, on the API server."""
+"""Connects the dispatcher and the planners to the API server."""

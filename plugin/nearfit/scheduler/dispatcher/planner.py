@@ -1,4 +1,4 @@
-"""A planner: it answers the dispatcher's tickets from its own copy of the cluster, and decides nothing."""
+"""A remote planner. It answers the dispatcher's tickets from its own cache, and decides nothing."""
 
 import asyncio
 import logging
@@ -58,7 +58,7 @@ class Planner:
             self._adopt(after, decided[1])
 
     def _adopt(self, pod: Pod, decided: Proposal) -> None:
-        """The leader's reservation takes the place of ours."""
+        """Replaces this planner's reservation with the leader's."""
         self.cache.release(pod.uid)
         if assignments := check(self.profile, self.cache, [pod], decided, {}):
             self.cache.reserve(*assignments[0], self.membership.leases.clock() + RESERVED_SECONDS)
@@ -72,7 +72,7 @@ class Planner:
             cache.release(pod.uid)
         for among in (self._own_nodes(), None) if self.partitions else (None,):
             if not isinstance(assignments := plan(self.profile, cache, pods, {}, among), NoFit):
-                # Or its next plan would take the same room.
+                # Without a reservation, the next plan would use the same capacity.
                 for pod, node, allocation in assignments:
                     cache.reserve(pod, node, allocation, self.membership.leases.clock() + RESERVED_SECONDS)
                 return assignments

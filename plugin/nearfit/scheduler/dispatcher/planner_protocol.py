@@ -1,4 +1,7 @@
-"""What the dispatcher and a planner write to each other, on a unit's first pod. Nonsense is ignored."""
+"""The annotations that the dispatcher and a planner exchange on a workload's first pod.
+
+A malformed annotation is ignored.
+"""
 
 from collections.abc import Iterable
 
@@ -21,7 +24,7 @@ class Ticket(msgspec.Struct):
 class _Answer(msgspec.Struct):
     id: str
     spots: dict[PodUid, tuple[str, str]]
-    """By UID, the node and the plan. Empty if there is no room."""
+    """Each pod's node and plan, by the pod's UID. This is empty if the workload does not fit."""
 
 
 def write_ticket(order: RequestPlan) -> dict[str, str | None]:

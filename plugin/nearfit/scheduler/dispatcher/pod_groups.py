@@ -1,4 +1,4 @@
-"""PodGroups and their members that have succeeded, kept level with the API server."""
+"""The informers for PodGroups and for their members that have succeeded."""
 
 import asyncio
 import logging
@@ -131,7 +131,7 @@ class PodGroupInformers:
 
     @property
     def is_loading(self) -> bool:
-        """If they cannot be read, only gangs wait."""
+        """This is False after an error, because only gangs need to wait for PodGroups."""
         return not all(informer.has_synced for informer in self._informers) and not self.error
 
     @property

@@ -28,7 +28,7 @@ class DispatcherService:
     not_ready_reason: Callable[[], str]
     clock: Callable[[], float]
     dispatcher: Dispatcher | None = None
-    """Is None while another process leads."""
+    """This is None while another process leads."""
     _wake: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def run(self) -> None:

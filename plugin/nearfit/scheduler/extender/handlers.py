@@ -94,7 +94,7 @@ async def _filter(extender: Extender, body: bytes) -> Any:
         if args.NodeNames is None
         else {"NodeNames": passed}
     )
-    # We have looked for victims on these ourselves, and kube-scheduler would find none.
+    # Failed nodes are unresolvable, because we have already searched them for victims.
     return {**nodes, "FailedNodes": {}, "FailedAndUnresolvableNodes": failed, "Error": ""}
 
 
@@ -150,7 +150,8 @@ def routes(extender: Extender, observe: Callable[[str, str, float], object]) -> 
         except web.HTTPRequestEntityTooLarge:
             status, reply = 413, {"Error": _TOO_LARGE}
         except NearfitError as error:
-            # kube-scheduler shows the cause only from a reply of 200, and only these two have a place for it.
+            # kube-scheduler shows an error only from a reply of 200, and only these two verbs have a field
+            # for it.
             is_shown = verb in ("filter", "bind") and not isinstance(error, _Malformed)
             status, reply = 200 if is_shown else 400, {"Error": str(error)}
         observe(verb, result, time.perf_counter() - began)

@@ -23,16 +23,16 @@ def kube_scheduler_config(settings: SchedulerSettings, kubeconfig: str = "") -> 
             "enableHTTPS": True,
             "tlsConfig": {key: f"/etc/nearfit/client/{name}" for key, name in files.items()},
         }
-    # These two spread pods, against our packing.
+    # These two plugins spread pods, which works against our packing.
     spreading = ("NodeResourcesFit", "NodeResourcesBalancedAllocation")
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
         **({"clientConnection": {"kubeconfig": kubeconfig}} if kubeconfig else {}),
         "leaderElection": {"leaderElect": True, "resourceName": settings.scheduler_name[0]},
-        # From a sample, we could turn down every node although another fits.
+        # If we saw only a sample of the nodes, we could reject them all although another fits.
         "percentageOfNodesToScore": 100,
-        # A gang holds its room while its pods back off.
+        # A gang's reservation stays idle while its pods back off.
         "podMaxBackoffSeconds": 4,
         "profiles": [
             {

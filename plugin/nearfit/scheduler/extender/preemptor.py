@@ -1,4 +1,7 @@
-"""Making room for a pod, and keeping it. kube-scheduler ends victims only if its own filters failed."""
+"""Evicts victims for a pod, and nominates their node.
+
+kube-scheduler itself preempts only if its own filters failed.
+"""
 
 import asyncio
 import logging
@@ -37,7 +40,7 @@ class Preemptor:
         self._tasks: dict[PodUid, asyncio.Task[None]] = {}
 
     def nominated_node(self, pod: Pod) -> str:
-        """The node on which room is already being freed for it."""
+        """Returns the node on which capacity is still being freed for the pod, and renews the nomination."""
         if not (reservation := self._cache.nominations.get(pod.uid)):
             return ""
         if pod.uid not in self._tasks and not self._cache.is_being_freed(pod):

@@ -1,4 +1,7 @@
-"""kube-scheduler cannot see room appear on a GPU, and would try a waiting pod only after 5 minutes."""
+"""Requeues unschedulable pods in kube-scheduler when they may fit.
+
+kube-scheduler cannot see capacity being freed on a GPU, and would retry such a pod only after 5 minutes.
+"""
 
 import asyncio
 import logging
@@ -18,7 +21,8 @@ from nearfit.scheduler.framework.search_budget import OutOfTime
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.25
-# A write may have failed. A budget, a protected start or a binding may have been in a preemptor's way.
+# A periodic sweep repeats failed writes. It also finds preemptors that were blocked by a disruption budget, a
+# newly started pod or a binding in progress.
 _SWEEP_SECONDS = 15
 
 
@@ -43,7 +47,7 @@ class Requeuer:
                 await self._requeue(self._could_start)
                 self._missed &= cache.waiting.keys()
                 swept = loop.time()
-            # However many wait, it leaves most of the time to kube-scheduler's calls.
+            # However many pods wait, the pause leaves most of the time to kube-scheduler's calls.
             await asyncio.sleep(max(_PAUSE, min(2 * (loop.time() - began), 10)))
 
     async def _requeue(self, could_start: Callable[[SchedulingCycle], bool]) -> None:

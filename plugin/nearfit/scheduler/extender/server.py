@@ -1,4 +1,4 @@
-"""The extender can bind any pod to any node, so only loopback or a client certificate reaches it."""
+"""The extender's server. It can bind any pod anywhere, so callers need loopback or a client certificate."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from nearfit.scheduler.extender.handlers import LARGEST_BODY
 
 _FLAGS = "--tls-cert, --tls-key and --tls-client-ca"
 REQUEST_SECONDS = 10
-# Longer than the 90 s after which kube-scheduler closes an idle connection itself.
+# This is longer than the 90 s after which kube-scheduler closes an idle connection itself.
 _IDLE_SECONDS = 120
 # The event loop keeps only weak references to its tasks.
 _accepting: set[asyncio.Task[None]] = set()
@@ -63,7 +63,7 @@ class _Site:
         self._tls = tls
         self._deadlines = Deadlines(MOST_WAITING)
         self._connections = WeakValueDictionary[int, socket.socket]()
-        """By the id of aiohttp's protocol object, which cannot be weakly referenced itself."""
+        """The key is the id of aiohttp's protocol object, which cannot be weakly referenced itself."""
 
     async def serve(self, connection: socket.socket) -> None:
         assert self.runner.server

@@ -1,4 +1,4 @@
-"""The four verbs. They run on one event loop, and only `bind` gives way, after it has decided."""
+"""The extender's four verbs. They run on one event loop, and only `bind` ever awaits."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class Filtered(NamedTuple):
 
 
 class Dispatch(Protocol):
-    """It has the word on gangs, and on pods that it has released."""
+    """The dispatcher, which decides for gangs and for the pods that it has released."""
 
     def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None: ...
 
@@ -54,14 +54,17 @@ class Extender:
         clock: Callable[[], float],
     ) -> None:
         self.served_schedulers: set[str] = set()
-        """The names of the schedulers whose pods we have kept waiting."""
+        """The names of the schedulers whose unschedulable pods the requeuer looks after."""
         self._profile, self._cache, self._not_ready_reason = profile, cache, not_ready_reason
         self._preemptor, self._dispatch, self._server, self._clock = preemptor, dispatch, server, clock
         self._passed: tuple[int, Sequence[str], Numbers] = -1, (), np.zeros(0)
-        """The last open answer, with its columns. The next call brings the same nodes back."""
+        """The last list of passed nodes, with their columns.
+
+        The prioritize call brings the same list back.
+        """
 
     def filter(self, pod: Pod, nodes: Sequence[str]) -> Filtered:
-        """One node, which is then reserved. If kube-scheduler has its own reasons to choose, all that fit."""
+        """Reserves and returns one node. If kube-scheduler has preferences to weigh, it gets all that fit."""
         self._require_ready()
         if bound := self._cache.pods.get(pod.uid, pod).node:
             raise NearfitError(f"the pod is already on node {quote(bound)}")
@@ -86,7 +89,7 @@ class Extender:
             passed = [table.info(choice.column).node.name for choice in choices]
             failed = {} if passed else reasons(cycle)
             if not passed and not nominated_node:
-                # Nodes that kube-scheduler turned down for their totals may have the better victims.
+                # A node that kube-scheduler rejected for its totals may have cheaper victims.
                 among = table.alive if pod.is_fully_modelled else table.mask(offered)
                 candidate = self._preemptor.search(self._cycle(pod, table, everything=True), among)
         if len(passed) == 1:
@@ -101,7 +104,7 @@ class Extender:
         return Filtered(passed, failed)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> Numbers:
-        """From 0 to 100, in their order."""
+        """Returns a score from 0 to 100 for each node, in the given order."""
         self._require_ready()
         with self._cache.snapshot_for(pod) as table:
             is_known = self._passed[:2] == (table.renumbered, nodes)
@@ -112,14 +115,15 @@ class Extender:
             return every.take(offered)
 
     def preempt(self, pod: Pod, proposed: Mapping[str, Collection[PodUid]]) -> Candidate | None:
-        """kube-scheduler's victims free totals. Ours free a real fit."""
+        """Replaces kube-scheduler's victims, which free only totals, with victims that let the pod fit."""
         self._require_ready()
         if self._dispatch.waits_for_gang(pod) or self._preemptor.nominated_node(pod):
             return None
         with self._cache.snapshot_for(pod) as table:
             by_column = dict(zip(_columns(table, proposed).tolist(), proposed.values(), strict=True))
             found = self._preemptor.amend(self._cycle(pod, table, everything=True), by_column)
-        # It would delete only those on one node, and leave a gang half alive if it were cut short.
+        # kube-scheduler deletes victims on only one node, and if interrupted would leave part of a gang
+        # running.
         is_ours_to_end = found is not None and any(victim.gang for victim in found.victims)
         self._preemptor.nominate(pod, found, evict=is_ours_to_end)
         return found if found and found.victims and not is_ours_to_end else None
@@ -133,7 +137,7 @@ class Extender:
         if self._dispatch.waits_for_gang(pod):
             await self._dispatch.bind(pod, node)
             return
-        # It holds until the watch shows the pod bound. So it does if the write gets no answer.
+        # The reservation lasts until the watch shows the pod bound, even if the write gets no answer.
         expires = self._clock() + BOUND_SECONDS
         if pod.node != node or not (planned := cache.confirm(uid, expires)):
             cache.release(uid)
@@ -163,7 +167,7 @@ class Extender:
             raise NearfitError(f"the pod no longer fits {node}: {cycle.why(table.columns[node]).message}")
 
     def _cycle(self, pod: Pod, table: NodeTable, *, everything: bool = False) -> SchedulingCycle:
-        """Unless asked, it leaves out what kube-scheduler has checked already."""
+        """Unless `everything` is set, the cycle skips the filters that kube-scheduler has already run."""
         skip = [] if everything else ["NodeAffinity"]
         if not everything and not self._cache.has_uncounted_reservations:
             skip.append("Resources")

@@ -1,1 +1,1 @@
-"""Choosing a node: the cluster's books, the plugin framework and preemption. The node never imports this."""
+"""Chooses a node for a pod, through filter and score plugins and preemption. It does no I/O."""

@@ -28,7 +28,7 @@ def all_hold(expressions: Iterable[Expression], labels: Mapping[str, str]) -> bo
 
 
 class Taint(NamedTuple):
-    """One that keeps new pods off."""
+    """A taint that keeps new pods off the node."""
 
     key: str
     value: str = ""
@@ -38,7 +38,7 @@ class Taint(NamedTuple):
 class Toleration(NamedTuple):
     key: str = ""
     value: str | None = None
-    """None stands for any."""
+    """None matches any value."""
     effect: str = ""
 
     def covers(self, taint: Taint) -> bool:
@@ -51,7 +51,7 @@ class Toleration(NamedTuple):
 
 class Affinity(NamedTuple):
     terms: tuple[tuple[Expression, ...], ...] = ((),)
-    """A node must meet all of any one of them."""
+    """A node must match every expression of at least one term."""
     tolerations: tuple[Toleration, ...] = ()
 
     def objection(self, labels: Mapping[str, str], taints: Iterable[Taint]) -> str:

@@ -1,4 +1,4 @@
-"""The plugins that a pod asks for itself: `Name[:weight],...`."""
+"""Parses the plugins that a pod asks for in an annotation: `Name[:weight],...`."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""Running the plugins for one pod: PreFilter, Filter, PreScore and Score, then the node's own rule."""
+"""The scheduling cycle of one pod: PreFilter, Filter, PreScore and Score, then the node's own fit rule."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -34,11 +34,11 @@ class PluginError(NearfitError):
 @dataclass(frozen=True, slots=True)
 class Profile:
     filters: tuple[str, ...] = plugins.BASE_FILTERS
-    """In order. A pod's own follow."""
+    """The filters run in this order, followed by any that the pod asks for."""
     scorers: Mapping[str, int] = field(default_factory=lambda: POLICIES[DEFAULT_POLICY])
     clock: Callable[[], float] = float
     record: Callable[[str, str, float], object] = lambda step, plugin, seconds: None
-    """It must not block."""
+    """Gets each plugin step's duration, and must not block."""
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ class Choice(NamedTuple):
 
 
 class SchedulingCycle:
-    """`status` says whether the pod can be tried at all."""
+    """One attempt to schedule one pod. `status` says whether the pod's request is valid."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class SchedulingCycle:
         self._scored: list[Scorer] = []
         self.rejected: list[tuple[Filter, Mask]] = []
         self.refused: dict[int, Status] = {}
-        """The nodes that passed the filters, and not the last word."""
+        """The nodes that passed the filters, but failed the fit rule or a plugin's `check`."""
         try:
             self.status = self._prepare(skip)
         except InvalidRequest as error:
@@ -75,7 +75,7 @@ class SchedulingCycle:
         context, profile = self.context, self._profile
         annotations = context.pod.annotations
         if request := context.pod.request():
-            # Only we make plans. One that came with the pod is a copy of another's.
+            # Only the scheduler makes plans. A plan on an unscheduled pod was copied from another pod.
             context.request = replace(request, options=replace(request.options, plan=None))
         hard = parse_constraints(annotations, names.HARD_CONSTRAINTS, plugins.HARD)
         soft = parse_constraints(annotations, names.SOFT_CONSTRAINTS, plugins.SOFT)
@@ -105,7 +105,7 @@ class SchedulingCycle:
         return all(plugin.is_exact(self.context) for plugin in self.filters)
 
     def filter(self, candidates: Mask) -> Mask:
-        """A node is turned down by the first plugin that objects."""
+        """Returns the feasible nodes. The first plugin that rejects a node gives the reason."""
         feasible, self.rejected = candidates & self.context.table.alive, []
         for plugin in self.filters:
             passed = self._run(plugin, "filter", self.context)
@@ -114,17 +114,17 @@ class SchedulingCycle:
         return feasible
 
     def for_pod(self, pod: Pod) -> "SchedulingCycle":
-        """For a pod of the same gang, on the table as it is now."""
+        """Starts a cycle for another pod of the gang, on the table as it stands."""
         return SchedulingCycle(self._profile, pod, self.context.table, self.context.histogram)
 
     def copy(self) -> "SchedulingCycle":
-        """What it is told to assume does not reach this one."""
+        """Returns a copy, whose calls of `assume` do not affect this cycle."""
         other = copy.copy(self)
         other.context = replace(self.context, state=dict(self.context.state))
         return other
 
     def assume(self, placed: Collection[tuple[Pod, NodeInfo]], feasible: Mask) -> Mask:
-        """What is still feasible by the rules across nodes, with these pods where they are meant to go."""
+        """Returns the nodes that the cross-node filters still pass, once these pods have been placed."""
         for plugin in self.filters:
             if plugin.is_cross_node:
                 for pod, info in placed:
@@ -133,7 +133,7 @@ class SchedulingCycle:
         return feasible
 
     def capacity(self, among: Mask, *, empty: bool = False) -> Numbers:
-        """At most how many such pods each node takes."""
+        """Returns an upper bound on the number of such pods that each node can take."""
         bounds = (plugin.capacity(self.context, empty=empty) for plugin in self.filters)
         return np.minimum.reduce(
             [among * _VERY_MANY, *(bound for bound in bounds if bound is not None)]
@@ -145,7 +145,7 @@ class SchedulingCycle:
         )
 
     def score(self, feasible: Mask) -> tuple[Numbers, Numbers]:
-        """The feasible columns in order, and their weighted means from 0 to 100."""
+        """Returns the feasible columns in order, and their weighted mean scores from 0 to 100."""
         columns, self._scored = np.flatnonzero(feasible), []
         total, weights = np.zeros(len(columns)), 0
         for plugin, weight in (
@@ -160,7 +160,10 @@ class SchedulingCycle:
         return columns, total / max(1, weights)
 
     def choices(self, feasible: Mask) -> Iterator[Choice]:
-        """The nodes that really fit, best first. Ties go to the earliest, which keeps later ones empty."""
+        """Yields the nodes that really fit, best first.
+
+        The earliest wins a tie, so later nodes stay empty.
+        """
         columns, scores = self.score(feasible)
         if len(columns):
             first = int(columns[scores.argmax()])
@@ -169,7 +172,7 @@ class SchedulingCycle:
                 yield from self._placed_on(column)
 
     def choice(self, feasible: Mask) -> Choice | None:
-        """The best, if one is found in time."""
+        """Returns the best node, or None if none is found in time."""
         try:
             return next(self.choices(feasible), None)
         except OutOfTime:
@@ -183,7 +186,7 @@ class SchedulingCycle:
             yield Choice(column, outcome)
 
     def _with_plan(self, column: int) -> PodRequest | None:
-        """A node's score may hold only for one of its GPUs."""
+        """Adds the best GPU to the request, since a node's score may hold only for that GPU."""
         request = self.context.request
         if request is None or len(request.slices) != 1 or request.slices[0].gpus != 1:
             return request
@@ -217,7 +220,10 @@ class SchedulingCycle:
     def what_if(
         self, info: NodeInfo, gone: Collection[Pod], request: PodRequest | None
     ) -> Allocation | Status | None:
-        """The pod on this node without those. `view` may hold pods that the table does not."""
+        """Tries the pod on this node as if the pods in `gone` had ended.
+
+        `info` may hold pods that the table does not.
+        """
         after = info.minus({pod.uid for pod in gone}).with_pending_pods()
         context, listed = (
             self.context.on(NodeTable([after])),
@@ -234,7 +240,7 @@ class SchedulingCycle:
         return self.place_on(after, request, context)
 
     def why(self, column: int) -> Status:
-        """For a node that is not among the choices."""
+        """Explains why a node is not among the choices."""
         plugin = next((plugin for plugin, rejected in self.rejected if rejected[column]), None)
         return (
             plugin.explain(self.context, self.context.table.info(column)) if plugin else self.refused[column]

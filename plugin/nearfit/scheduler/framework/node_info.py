@@ -22,19 +22,19 @@ class Node:
     memory: int = 0
     most_pods: int = 110
     state: NodeState | None = None
-    """As it published them."""
+    """The node state from the node's annotation."""
     state_error: str = ""
-    """Why it has none that can be believed."""
+    """Why the node has no usable state."""
     published: float = 0
     whole_gpus: int = 0
-    """As the kubelet counts them, whichever plugin serves them."""
+    """The kubelet's count of whole GPUs, whichever plugin advertises them."""
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     other_resources: tuple[tuple[str, int], ...] = ()
 
 
 class Free(NamedTuple):
-    """What kube-scheduler counts."""
+    """The free amounts of the resources that kube-scheduler counts."""
 
     cpu: int
     memory: int
@@ -58,13 +58,13 @@ class NodeInfo:
 
     @classmethod
     def of(cls, node: Node, pods: Iterable[Pod]) -> "NodeInfo":
-        """The node is right about the pods that it has placed. The others follow, in this order."""
+        """The node's own allocations stand. Pods that it has yet to place are added in this order."""
         known = {pod.uid: pod for pod in pods}
         free = Free(node.cpu, node.memory, node.whole_gpus, node.most_pods).after(known.values())
         return cls(node, node.state or NodeState(), known, free).with_pending_pods()
 
     def with_pending_pods(self) -> "NodeInfo":
-        """Bound pods that have no grant take what room there is before any newcomer."""
+        """Places the bound pods that have no allocation yet, because they come before any new pod."""
         info = self
         for pod in self.pods.values() if self.node.state else ():
             if pod.limits and pod.uid not in info.state.of(SLICES):
@@ -78,7 +78,7 @@ class NodeInfo:
 
     @property
     def other_resources_free(self) -> dict[str, int]:
-        """Of the further resources that the node lists."""
+        """The free amount of each other resource that the node lists."""
         free = dict(self.node.other_resources)
         for name, size in (pair for pod in self.pods.values() for pair in pod.other_resources):
             if name in free:
@@ -91,12 +91,12 @@ class NodeInfo:
 
     @property
     def terminating_pods(self) -> set[PodUid]:
-        """Those that are ending, or that the API server has let go and the node has not."""
+        """The pods that are terminating, or that have been deleted but still have an allocation."""
         held = {*self.state.of(SLICES), *self.state.of(WHOLE_GPUS)}
         return {pod.uid for pod in self.pods.values() if pod.terminating} | (held - self.pods.keys())
 
     def whole_gpus_for(self, pod: Pod) -> tuple[GpuUuid, ...]:
-        """Those that it has, or that the kubelet is likely to give it."""
+        """The whole GPUs that the pod has, or that the kubelet is likely to give it."""
         state, count = self.state, pod.whole_gpus
         if held := state.of(WHOLE_GPUS).get(pod.uid):
             return held.whole_gpus
@@ -105,7 +105,7 @@ class NodeInfo:
         return best_set(state.machine.links, least_linked_first(state.machine.links, free), count)
 
     def fit(self, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
-        """By the node's own rule. None for a pod that asks it for nothing."""
+        """Applies the node's own fit rule. Returns None for a pod that requests none of our resources."""
         if request is None:
             return None
         if self.node.state is None:
@@ -123,7 +123,7 @@ class NodeInfo:
         return state
 
     def plus(self, pod: Pod, allocation: Allocation | None) -> "NodeInfo":
-        """Whether or not the grant fits."""
+        """Adds the pod without checking that its allocation fits."""
         return NodeInfo(
             self.node, self.state_with(pod, allocation), {**self.pods, pod.uid: pod}, self.free.after([pod])
         )

@@ -1,4 +1,4 @@
-"""Every node's room as arrays, so that a plugin looks at all of them in one step. A node is a column."""
+"""Every node's free capacity as arrays, so a plugin checks all nodes in one step. A node is a column."""
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
@@ -39,16 +39,16 @@ _PER_NODE = {
 
 
 class NodeTable:
-    # For each GPU that is on offer, in GiB. The others have zeros.
+    # These have a row for each GPU, with sizes in GiB. A GPU that is not available for slices has zeros.
     size: Numbers
     free: Numbers
     percent: Numbers
     usable: Numbers
-    """What is free, but no more than the free percent stands for."""
+    """The free memory, limited to the part of the GPU that the free percentage stands for."""
     shared: Mask
     near: Numbers
     """The host memory that a pod on this GPU alone could have."""
-    # For each node. The first four are what is free.
+    # These have one value for each node. The first four are free amounts.
     cpu: Numbers
     memory: Numbers
     whole: Numbers
@@ -58,19 +58,19 @@ class NodeTable:
     host_best: Numbers
     host_total: Numbers
     host_all: Numbers
-    """In GiB: on one NUMA node, on all that have a GiB, and with every remainder."""
+    """The free host memory in GiB: on the best NUMA node, on all that have a whole GiB, and on all."""
     alive: Mask
     has_state: Mask
     model: Numbers
     topology: Numbers
-    """Equal for nodes whose GPUs are linked alike."""
+    """This is equal for nodes whose GPUs are linked alike."""
     largest_gpu: Numbers
-    """The GiB of its largest GPU, and at least 1."""
+    """The GiB of the node's largest GPU, and at least 1."""
     gpus: Numbers
     gpus_free: Numbers
     lowest_priority: Numbers
     lowest_priority_of_all: Numbers
-    """The lowest priority that preempting there could cost: among pods with our resources, and among all."""
+    """The lowest priority of a possible victim: among pods with our resources, and among all pods."""
 
     def __init__(self, infos: Iterable[NodeInfo] = ()) -> None:
         self.infos: list[NodeInfo | None] = []
@@ -114,7 +114,7 @@ class NodeTable:
         return self._admitting[affinity]
 
     def progress(self, shape: Hashable) -> SearchProgress:
-        """Those of the shapes that have needed it most recently."""
+        """Returns the search progress of a pod shape. Only the most recently used shapes are kept."""
         for idle in [key for key, found in self._progress.items() if not (found.refusals or found.searched)]:
             del self._progress[idle]
         found = self._progress[shape] = self._progress.pop(shape, SearchProgress())
@@ -124,7 +124,7 @@ class NodeTable:
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[None]:
-        """What is put meanwhile is taken back."""
+        """Undoes every `put` that is made inside the block."""
         outer, self._undo = self._undo, {}
         try:
             yield

@@ -1,4 +1,4 @@
-"""What a plugin is. It overrides the steps that it takes part in. Each step sees all the nodes."""
+"""The plugin interface. A plugin overrides the steps that it needs, and each step sees all nodes at once."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -20,19 +20,19 @@ BEST_SCORE = 100
 
 @dataclass(slots=True)
 class CycleContext:
-    """One attempt for one pod."""
+    """What the plugins of one scheduling cycle share."""
 
     pod: Pod
     request: PodRequest | None
     table: NodeTable
     histogram: RequestHistogram
     state: dict[Hashable, Any] = field(default_factory=dict)
-    """Plugins' own. A value is replaced and never changed, so that a copy can share it."""
+    """Plugins keep their own data here. They replace a value and never change it, so copies can share it."""
     fitting_gpus: dict[ContainerRequest, Mask] = field(default_factory=dict)
-    """For each of its slices, the GPUs that could take it."""
+    """For each of the pod's slices, the GPUs that could take it."""
 
     def on(self, table: NodeTable) -> "CycleContext":
-        """A copy, for a question about other nodes."""
+        """Returns a copy for use with another table."""
         return replace(self, table=table, state=dict(self.state), fitting_gpus={})
 
 
@@ -43,7 +43,7 @@ class Plugin:
 
 
 class Filter(Plugin, ABC):
-    """For a rule across nodes, `pre_filter` looks at the cluster, and `add_pod` and `remove_pod` keep up."""
+    """A cross-node filter reads the cluster in `pre_filter`, and follows `add_pod` and `remove_pod`."""
 
     is_cheap_to_explain: ClassVar[bool] = True
     is_cross_node: ClassVar[bool] = False
@@ -52,37 +52,37 @@ class Filter(Plugin, ABC):
         return SUCCESS
 
     def add_pod(self, context: CycleContext, other: Pod, info: NodeInfo) -> None:
-        """Keeps what `pre_filter` worked out true if this pod were on the node."""
+        """Updates the result of `pre_filter` as if this pod were on the node."""
 
     def remove_pod(self, context: CycleContext, other: Pod, info: NodeInfo) -> None:
-        """And if it were not."""
+        """Updates the result of `pre_filter` as if this pod had left the node."""
 
     @abstractmethod
     def filter(self, context: CycleContext) -> Mask:
-        """The nodes that may do. It can pass one that `check` or the node's own rule then turns down."""
+        """Returns the nodes that may fit. `check` or the node's own fit rule can still reject one."""
 
     def if_empty(self, context: CycleContext) -> Mask:
-        """The nodes that might do with their pods gone. Preemption looks at no others."""
+        """Returns the nodes that might fit if they had no pods. Preemption looks at no others."""
         return context.table.alive
 
     def capacity(self, context: CycleContext, *, empty: bool) -> Numbers | None:
-        """At most how many such pods each node takes, now or with its pods gone. None if it sets no bound."""
+        """Bounds the number of such pods on each node, as it is or empty. None means no bound."""
         return None
 
     def check(self, context: CycleContext, info: NodeInfo, allocation: Allocation | None) -> Status:
-        """The last word, on the placement itself."""
+        """Accepts or rejects the allocation that the fit rule has made."""
         return SUCCESS
 
     def is_exact(self, context: CycleContext) -> bool:
-        """Whether every node that it passes is sure to do."""
+        """Whether every node that `filter` passes is certain to fit."""
         return True
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
-        """For a node that it did not pass."""
+        """Explains why `filter` rejected the node."""
         return unschedulable(f"{self.name} turned it down")
 
     def closeness(self, context: CycleContext) -> Numbers:
-        """Nodes that it turned down for one kind of reason are told of through the closest of them."""
+        """Ranks the rejected nodes. If there are many, only the closest to fitting is explained."""
         return np.zeros(len(context.table))
 
 
@@ -95,13 +95,13 @@ class Scorer(Plugin, ABC):
 
     @abstractmethod
     def score(self, context: CycleContext, feasible: Mask) -> Numbers:
-        """For every column; higher is better."""
+        """Returns a raw score for every column. Higher is better."""
 
     def normalize(self, scores: Numbers) -> Numbers:
-        """The feasible nodes', from 0 to 100."""
+        """Scales the feasible nodes' raw scores to the range from 0 to 100."""
         best = scores.max()
         return BEST_SCORE - (best - scores) / max(best - scores.min(), self.least_range) * BEST_SCORE
 
     def gpu_costs(self, context: CycleContext, gpu_slice: ContainerRequest, column: int) -> Numbers | None:
-        """For each of that node's GPUs, if it cares which the slice takes; lower is better."""
+        """Returns the cost of putting the slice on each GPU of the node, or None if they are equal."""
         return None

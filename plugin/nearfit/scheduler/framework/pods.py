@@ -24,15 +24,15 @@ class Pod:
     namespace: str = ""
     name: str = ""
     node: str = ""
-    """Empty until it is bound."""
+    """This is empty until the pod is bound."""
     cpu: int = 0
-    """In thousandths."""
+    """The CPU request, in millicores."""
     memory: int = 0
     limits: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """Of our resources and whole GPUs, by container."""
+    """By container, the limits on our resources and on whole GPUs."""
     concurrency_groups: ConcurrencyGroups = ()
     annotations: Mapping[str, str] = field(default_factory=dict)
-    """Ours alone."""
+    """Only nearfit's annotations are kept."""
     labels: Mapping[str, str] = field(default_factory=dict)
     owner: str = ""
     priority: int = 0
@@ -41,24 +41,24 @@ class Pod:
     terminating: bool = False
     may_preempt: bool = True
     is_unevictable: bool = False
-    """Evicting it frees nothing: it is a static pod, or a DaemonSet would put it back."""
+    """Evicting a static pod or a DaemonSet's pod frees nothing, because it would come back."""
     has_preferences: bool = False
-    """Soft ones, which only kube-scheduler can weigh."""
+    """The pod has soft affinity or spreading rules, which only kube-scheduler can weigh."""
     has_other_needs: bool = False
-    """Such as a host port, for which kube-scheduler may need victims that we would not."""
+    """The pod needs something such as a host port, for which kube-scheduler may want other victims."""
     is_fully_modelled: bool = True
-    """Our plugins know all that it needs of a node: it has none of those, no claim and no pod affinity."""
+    """Our plugins can check all that the pod needs: it has no such need, no claim and no pod affinity."""
     affinity_selectors: tuple[tuple[Expression, ...], ...] = ()
-    """The selectors of the pods that it must be near."""
+    """The selectors of the pods that this pod must be near."""
     other_resources: tuple[tuple[str, int], ...] = ()
-    """Its requests for further resources."""
+    """The requests for resources other than CPU, memory and ours."""
     affinity: Affinity = Affinity()  # noqa: RUF009
     scheduler: str = ""
     gates: tuple[str, ...] = ()
     is_unschedulable: bool = False
     running: bool = False
     models: frozenset[str] = frozenset()
-    """In a trace, the GPUs that it can use."""
+    """The GPU models that the pod can use. Only a simulation's trace sets this."""
 
     @property
     def key(self) -> str:
@@ -78,7 +78,7 @@ class Pod:
 
     @property
     def shape(self) -> Hashable:
-        """Equal for pods that fit the same places."""
+        """A key that is equal for pods that fit the same places."""
         limits = tuple((name, tuple(some.items())) for name, some in self.limits.items())
         options = tuple(item for item in self.annotations.items() if item[0] not in names.WRITTEN_BY_US)
         owner = self.owner if names.HARD_CONSTRAINTS in self.annotations else ""
@@ -96,13 +96,16 @@ class Pod:
         )
 
     def total(self, resource: str) -> int:
-        """Of the containers that run together."""
+        """The largest sum over containers that run at the same time."""
         if not (each := {name: some[resource] for name, some in self.limits.items() if resource in some}):
             return 0
         return max(sum(each.get(name, 0) for name in phase) for phase in self.concurrency_groups or (each,))
 
     def request(self) -> PodRequest | None:
-        """None if it asks for nothing of ours. It is not kept, since most pods never need it."""
+        """Returns None if the pod requests none of our resources.
+
+        The result is not cached, since most pods never need it.
+        """
         if not self.needs_node_state:
             return None
         containers = (ContainerRequest.from_limits(name, limits) for name, limits in self.limits.items())

@@ -1,4 +1,4 @@
-"""Finding room for a pod by ending others, in Gödel's phases."""
+"""Finds the victims whose eviction lets a pod fit. The phases have the Gödel scheduler's names."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -21,7 +21,7 @@ from nearfit.scheduler.framework.victim_search import fewest, resources_held, sh
 from nearfit.scheduler.framework.victims import PreemptionRules, protection, victim_cost, with_collateral
 
 MOST_CANDIDATES = 32
-# Until the watch shows the victims ending, a second search would take others.
+# Until the watch shows the victims terminating, a second search would choose more victims.
 SETTLING_SECONDS = 5
 _MOST_PLANS = 70
 
@@ -29,18 +29,18 @@ _MOST_PLANS = 70
 class Candidate(NamedTuple):
     node: str
     victims: list[Pod]
-    """Empty if pods that are already ending leave room enough."""
+    """This is empty if the pods that are already terminating free enough."""
     allocation: Allocation | None
 
 
 def find_candidate(
     cycle: SchedulingCycle, offered: Mask, rules: PreemptionRules, most: int = MOST_CANDIDATES
 ) -> Candidate | None:
-    """ClusterPrePreempting, then each node's phases."""
+    """ClusterPrePreempting checks that the pod may preempt. Each node's phases follow."""
     context, table = cycle.context, cycle.context.table
     if not context.pod.may_preempt or cycle.status.failed:
         return None
-    # NodePrePreempting.
+    # NodePrePreempting: only a node with a pod of lower priority is searched.
     lowest_priority = (
         table.lowest_priority_of_all
         if FILTERS["Resources"] in cycle.filters and not rules.only_waits
@@ -58,7 +58,10 @@ def find_candidate(
 def amend(
     cycle: SchedulingCycle, proposed: Mapping[int, Collection[PodUid]], rules: PreemptionRules
 ) -> Candidate | None:
-    """The best of kube-scheduler's candidates. Its victims stay if it may have its own need of them."""
+    """Picks the best of kube-scheduler's candidate nodes.
+
+    kube-scheduler's victims are kept if it may need them for a reason that we cannot see.
+    """
     pod, table = cycle.context.pod, cycle.context.table
 
     def amended(column: int) -> Candidate | None:
@@ -89,7 +92,7 @@ def amend(
 
 
 def _least_harmful(found: Iterable[Candidate | None], most: int = MOST_CANDIDATES) -> Candidate | None:
-    """CandidatesSorting."""
+    """CandidatesSorting picks the candidate whose victims cost the least."""
     return min(islice(filter(None, found), most), key=lambda c: victim_cost(c.victims), default=None)
 
 
@@ -98,7 +101,7 @@ def on_node(cycle: SchedulingCycle, info: NodeInfo, rules: PreemptionRules) -> C
     info = info.minus(info.terminating_pods)
     if not isinstance(outcome := cycle.what_if(info, (), request), Status):
         return Candidate(info.node.name, [], outcome)
-    # VictimSearching.
+    # VictimSearching: the pod must fit once every unprotected pod has gone.
     evictable = [other for other in info.pods.values() if not protection(other, pod, rules)]
     if not evictable or isinstance(cycle.what_if(info, evictable, request), Status):
         return None
@@ -125,7 +128,7 @@ def on_node(cycle: SchedulingCycle, info: NodeInfo, rules: PreemptionRules) -> C
 def _without_needless(
     cycle: SchedulingCycle, info: NodeInfo, found: Candidate, rules: PreemptionRules
 ) -> Candidate:
-    """Another placement may spare some. The highest priorities are reprieved first, and come first."""
+    """Spares the victims that turn out not to be needed, starting with the highest priority."""
     victims, allocation = sorted(found.victims, key=lambda victim: -victim.priority), found.allocation
     for victim in list(victims) if len(victims) > 1 else ():
         rest = [other for other in victims if other is not victim]
@@ -144,7 +147,7 @@ def _pinned_to(request: PodRequest | None, allocation: Allocation | None) -> Pod
 
 
 def _placements(cycle: SchedulingCycle, emptied: NodeInfo, now: NodeInfo) -> Iterator[Allocation | None]:
-    """Ways to place the pod if all that may go were gone. Each has its own victims."""
+    """Yields ways to place the pod if every evictable pod were gone. Each way has its own victims."""
     request, machine = cycle.context.request, emptied.state.machine
     if request is None:
         yield None

@@ -1,4 +1,7 @@
-"""Why no node takes a pod, as `kubectl describe` will show it. kube-scheduler adds up equal reasons."""
+"""Why no node fits a pod, as `kubectl describe` shows it.
+
+kube-scheduler adds up the nodes that have equal reasons, so a reason must not name its own node.
+"""
 
 import numpy as np
 
@@ -11,7 +14,7 @@ MOST_EXPLAINED_SINGLY = 20
 
 
 def reasons(cycle: SchedulingCycle) -> dict[str, str]:
-    """By node. Where a plugin turned down many, the closest of them speaks for all."""
+    """Returns each node's reason. If a plugin rejected many, all get the reason of the closest."""
     table = cycle.context.table
     found = {column: status.message for column, status in cycle.refused.items()}
     for plugin, rejected in cycle.rejected:
@@ -24,7 +27,7 @@ def reasons(cycle: SchedulingCycle) -> dict[str, str]:
 
 
 def closest_reason(cycle: SchedulingCycle, offered: Mask) -> str:
-    """Why not on the node that got the furthest, nor on one with free GPUs that it may not use."""
+    """Explains the node that passed the most filters, and one with free GPUs that the pod may not use."""
     table, feasible = cycle.context.table, cycle.filter(offered)
     found = [(plugin, np.flatnonzero(rejected)) for plugin, rejected in cycle.rejected if rejected.any()]
     if feasible.any():

@@ -1,4 +1,4 @@
-"""What pods have asked for so far, and what that says of the room that will be left over."""
+"""A histogram of the slices requested so far, which predicts how much of a GPU will stay unused."""
 
 from collections import Counter
 
@@ -10,8 +10,8 @@ from nearfit.scheduler.framework.node_table import Numbers
 from nearfit.scheduler.framework.pods import Pod
 
 LARGEST_GPU = 2048
-"""In GiB. Larger ones count as this."""
-# The chance, beside those of the sizes that fit, that no further slice comes.
+"""This is in GiB. Larger GPUs count as this size."""
+# The chance that no further slice arrives, relative to the chances of the sizes that fit.
 _NO_MORE = 0.02
 _MOST_SAMPLES = 20_000
 _MOST_SHAPES = 512
@@ -24,11 +24,11 @@ class RequestHistogram:
         self._seen = 0
         self._updated_at = (-1, 0)
         self.leftover: Numbers = np.zeros(1, np.float32)
-        """By the GiB free on a GPU that is in use: the GiB that will never be used."""
+        """Indexed by the free GiB of a GPU that is in use, the GiB that are expected to stay unused."""
         self.cpu_per_gpu = self.memory_per_gpu = 0.0
 
     def observe(self, pod: Pod) -> None:
-        """Once for each pod. Old ones fade."""
+        """Call this once for each pod. Old observations lose weight."""
         slices = [limits for limits in pod.limits.values() if limits.get(names.GPU_MEMORY, 0) > 0]
         for limits in slices:
             percent = limits.get(names.GPU_PERCENT, 0)
@@ -47,7 +47,7 @@ class RequestHistogram:
             self._cpu, self._memory = self._cpu / 2, self._memory / 2
 
     def update(self, largest_gpu: int) -> None:
-        """For GPUs of up to so many GiB. It is done again only when enough has changed."""
+        """Recomputes the predictions for GPUs of up to so many GiB, if enough has changed."""
         seen, before = self._updated_at
         if before == largest_gpu and self._seen - seen <= min(seen // 20, 500):
             return

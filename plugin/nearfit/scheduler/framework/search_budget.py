@@ -1,7 +1,7 @@
-"""A bound on the time that one pod may take from all the others.
+"""Bounds the time that one pod's search may take from all other pods.
 
-The arrays pass a pod with many containers on nodes where only a search can say no. Those answers are
-remembered, so each try gets further than the one before.
+For a pod with many containers, the filters pass nodes that only a slow search can reject. Those rejections
+are remembered, so each attempt gets further than the one before.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ class OutOfTime(NearfitError):
 
 @dataclass(slots=True)
 class SearchProgress:
-    """For the pods of one shape."""
+    """What earlier attempts have found out for the pods of one shape."""
 
     refusals: dict[str, tuple[NodeState, Refusal]] = field(default_factory=dict)
     searched: int = 0
@@ -56,7 +56,7 @@ class SearchBudget:
         return self.clock() > self._search_ends
 
     def within_budget(self, columns: Sequence[int]) -> Iterator[int]:
-        """The nodes to search for victims, for as long as there is time."""
+        """Yields the nodes to search for victims until time is up. The next search continues from there."""
         self._search_ends = self.clock() + BUDGET_SECONDS
         start, self.progress.searched = self.progress.searched % max(1, len(columns)), 0
         for count, column in enumerate([*columns[start:], *columns[:start]]):

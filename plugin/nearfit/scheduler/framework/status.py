@@ -1,4 +1,4 @@
-"""What a plugin says of a pod or a node."""
+"""A plugin's verdict on a pod or a node."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -9,7 +9,7 @@ class Code(IntEnum):
     """In a merge, the highest wins."""
 
     SKIP = 0
-    """The plugin has nothing to say of this pod, and is not asked again."""
+    """The plugin does not apply to this pod, and is not called again."""
     SUCCESS = 1
     UNSCHEDULABLE = 2
     UNRESOLVABLE = 3

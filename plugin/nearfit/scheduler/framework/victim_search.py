@@ -1,4 +1,4 @@
-"""The fewest pods whose going makes up what a placement lacks."""
+"""Searches for the fewest pods whose eviction frees what a placement lacks."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,7 +15,7 @@ _MOST_STEPS = 2000
 
 
 def resources_held(info: NodeInfo, pod: Pod, allocation: Allocation | None = None) -> Counter[Hashable]:
-    """What it has on the node, or would have with this grant."""
+    """Returns what the pod holds on the node, or would hold with this allocation."""
     held: Counter[Hashable] = Counter(
         {"cpu": pod.cpu, "memory": pod.memory, "pods": 1, "whole": pod.whole_gpus}
     )
@@ -55,7 +55,10 @@ def fewest(
     pods: Sequence[tuple[Pod, Amounts]],
     with_collateral: Callable[[list[Pod]], list[Pod] | None],
 ) -> list[Pod] | None:
-    """With all that `toll` adds. Among equally few, the least harm. Out of steps, the best so far."""
+    """Returns the fewest victims, including collateral ones. The lowest cost breaks a tie.
+
+    If the search runs out of steps, it returns the best set so far.
+    """
     keys = list(short)
     rows = [(pod, tuple(min(held.get(key, 0), short[key]) for key in keys)) for pod, held in pods]
     rows = sorted(
@@ -65,7 +68,7 @@ def fewest(
             victim_cost([row[0]]),
         ),
     )
-    # From each place on: the most that one pod gives of each thing, and what they all give.
+    # For the rows from each index on: the most of each resource that one pod frees, and their total.
     most, rest = [(0,) * len(keys)], [(0,) * len(keys)]
     for _, gives in reversed(rows):
         most.insert(0, tuple(map(max, most[0], gives)))

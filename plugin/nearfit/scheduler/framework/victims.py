@@ -1,4 +1,4 @@
-"""Who may be preempted. The checks run in order, and the first that decides has the word."""
+"""Decides which pods may be preempted. The checks run in order, and the first objection is the reason."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
@@ -22,16 +22,16 @@ class DisruptionBudget(NamedTuple):
 class PreemptionRules:
     now: float
     protected_for: float = 0
-    """Seconds after a pod's start."""
+    """For how many seconds after its start a pod is protected."""
     budgets: Mapping[str, Collection[DisruptionBudget]] = field(default_factory=dict)
-    """By namespace."""
+    """The disruption budgets, by namespace."""
     reserved: Container[PodUid] = ()
     collateral_victims: Callable[[list[Pod], Container[PodUid]], list[Pod]] = lambda victims, reserved: []
     """Returns the members of gangs that would have to be evicted along with the victims."""
     taken: tuple[Pod, ...] = ()
     """The victims of the gang's earlier pods."""
     only_waits: bool = False
-    """Nobody is ended. The question is which of the pods that hold our resources to wait for."""
+    """No pod is evicted. The search only picks which pods with our resources to wait for."""
 
     def budgets_of(self, pod: Pod) -> list[DisruptionBudget]:
         return [budget for budget in self.budgets.get(pod.namespace, ()) if budget.selects(pod.labels)]
@@ -56,7 +56,7 @@ def _needed(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
 
 def _annotated(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     word = victim.annotations.get(names.PREEMPTIBLE, "true").strip().lower()
-    # Whoever wrote anything else meant to protect it.
+    # Any other value was most likely meant to protect the pod.
     return "" if word in ("true", "yes", "1", "") else f"it has {names.PREEMPTIBLE}: false"
 
 
@@ -71,7 +71,7 @@ def _priority(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
 
 def _budgeted(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     budgets = rules.budgets_of(victim)
-    # The API server evicts no pod that has two.
+    # The API server refuses to evict a pod that has two budgets.
     return (
         "its disruption budget forbids it" if len(budgets) > 1 or not rules.allow_together([victim]) else ""
     )
@@ -81,7 +81,7 @@ _CHECKS = (_priority, _unevictable, _unbound, _needed, _annotated, _newly_starte
 
 
 def protection(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
-    """Why it may not be taken; empty if it may."""
+    """Returns why the pod may not be evicted, or an empty string if it may."""
     if rules.only_waits:
         is_in_vain = _unevictable(victim, preemptor, rules) or _needed(victim, preemptor, rules)
         return is_in_vain if victim.limits else "it holds nothing of ours"
@@ -89,7 +89,10 @@ def protection(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
 
 
 def with_collateral(chosen: Sequence[Pod], preemptor: Pod, rules: PreemptionRules) -> list[Pod] | None:
-    """These, and the rest of any gang that cannot go on without them. None if they may not all go."""
+    """Adds the rest of any gang that cannot run without these victims.
+
+    Returns None if one of them is protected.
+    """
     others = rules.collateral_victims([*rules.taken, *chosen], rules.reserved)
     if any(protection(other, preemptor, rules) for other in others):
         return None
@@ -97,7 +100,11 @@ def with_collateral(chosen: Sequence[Pod], preemptor: Pod, rules: PreemptionRule
 
 
 def victim_cost(victims: Collection[Pod]) -> tuple[float, ...]:
-    """Lower is better: no victim; the lowest top priority, priority sum and count; the latest start."""
+    """Lower is better.
+
+    In order, it prefers no victim, the lowest top priority, the lowest sum of priorities, the fewest victims,
+    and the latest start.
+    """
     if not victims:
         return (0,)
     earliest = min(float("inf") if pod.started is None else pod.started for pod in victims)

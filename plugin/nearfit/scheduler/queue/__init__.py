@@ -1,1 +1,1 @@
-"""Queues and gangs, as a machine that takes events and gives effects."""
+"""The queue and gangs, as a state machine that takes changes and returns effects. It does no I/O."""

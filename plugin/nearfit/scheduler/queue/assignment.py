@@ -1,4 +1,4 @@
-"""A place for every pod of a unit, on as few nodes as will do, or for none."""
+"""Assigns every pod of a workload to a node, using as few nodes as possible, or assigns none."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,12 +20,12 @@ from nearfit.scheduler.framework.reasons import closest_reason
 from nearfit.scheduler.framework.search_budget import OutOfTime
 from nearfit.scheduler.framework.status import Status
 
-# The arrays overrate a node whose NUMA memory is split badly. So many are passed over for a better one.
+# The table overrates a node whose NUMA memory is split badly. Up to so many such nodes are skipped.
 _MOST_SKIPPED_NODES = 16
 
 RejectedNodes = Mapping[Hashable, Collection[str]]
 Proposal = Mapping[PodUid, tuple[str, Plan | None]]
-"""By UID, the node and the plan."""
+"""Each pod's node and plan, by the pod's UID."""
 
 
 class Assignment(NamedTuple):
@@ -81,7 +81,7 @@ def _plan(
             )
         if len(pods) == 1 and (choice := next(kinds[0].cycle.choices(kinds[0].feasible), None)):
             return [Assignment(pods[0], table.info(choice.column).node.name, choice.allocation)]
-        # The largest first. If they take the only place for another kind, the choosiest first.
+        # The largest pods go first. If that fails, the pods with the fewest feasible nodes go first.
         orders = [kinds, sorted(kinds, key=lambda kind: int(kind.feasible.sum()))]
         for order in orders[: 1 + any(a is not b for a, b in zip(*orders, strict=True))]:
             packing = _Packing(table)
@@ -94,7 +94,7 @@ def _plan(
 def check(
     profile: Profile, cache: Cache, pods: Sequence[Pod], proposal: Proposal, rejected_nodes: RejectedNodes
 ) -> list[Assignment] | None:
-    """Someone else's plan against these books. A pod may move to another GPU of its node."""
+    """Checks a proposal against the cache. A pod may move to another GPU of its proposed node."""
     infos, assignments = dict[str, NodeInfo](), []
     with cache.snapshot_for(*pods) as table:
         for pod in sorted(pods, key=size, reverse=True):
@@ -122,14 +122,14 @@ class _Kind(NamedTuple):
 
 @dataclass
 class _Packing:
-    """The table stays as it is, so that each kind is filtered and scored only once."""
+    """Packs pods without changing the table, so that each kind of pod is filtered and scored only once."""
 
     table: NodeTable
     infos: dict[int, NodeInfo] = field(default_factory=dict)
     assignments: list[Assignment] = field(default_factory=list)
 
     def take_all(self, kinds: Sequence[_Kind]) -> _Kind | None:
-        """Returns the kind for which there was no room."""
+        """Returns the kind of pod that did not fit, if any."""
         for at, kind in enumerate(kinds):
             if not self._take(kind, [pod for later in kinds[at + 1 :] for pod in later.pods]):
                 return kind
@@ -192,7 +192,7 @@ class _Packing:
         return info, assignments
 
     def why_not(self, kind: _Kind, total: int) -> NoFit:
-        """It leaves what was placed in the table's draft."""
+        """Explains the failure. The pods that were placed stay in the table's draft."""
         placed = {assignment.pod.uid for assignment in self.assignments}
         for info in self.infos.values():
             self.table.put(info)

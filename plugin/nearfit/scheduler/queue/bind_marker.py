@@ -1,6 +1,7 @@
-"""Each member's binding names the gang's last pods and their nodes, as `END-OF-UID=NODE,...`.
+"""The bind marker, an annotation in each member's Binding that names the gang's last pods and their nodes.
 
-While one of those is unbound, any process can tell that the binding was cut short, and how to finish it.
+Its form is `END-OF-UID=NODE,...`. While one of those pods is unbound, any process can tell that the gang's
+binding was interrupted, and how to finish it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +26,7 @@ def bind_effect(gang: GangName, planned: Sequence[Pod]) -> Bind:
 
 
 def unbound_marked(members: Iterable[Pod], unbound: Iterable[Pod]) -> dict[PodUid, str]:
-    """With the node that each was meant for."""
+    """Returns the unbound pods that a bound member's marker names, each with its intended node."""
     notes = dict.fromkeys(pod.annotations.get(names.BOUND_WITH, "") for pod in members if pod.node)
     intended = dict(item.partition("=")[::2] for note in notes for item in note.split(","))
     return {pod.uid: intended[_short(pod)] for pod in unbound if _short(pod) in intended}

@@ -1,4 +1,4 @@
-"""What the dispatcher wants done. Any of it may be lost, or done late."""
+"""The effects that the dispatcher asks for. Any of them may be lost, or carried out late."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from nearfit.scheduler.framework.pods import GangName, Pod
 
 
 class Release(NamedTuple):
-    """Remove the pod's gate, or make kube-scheduler look at it again."""
+    """Removes the pod's gate, or makes kube-scheduler try the pod again."""
 
     pod: Pod
 
 
 class RequestPlan(NamedTuple):
-    """Ask a planner, through an annotation on the first pod."""
+    """Asks a planner for a plan, through an annotation on the first pod."""
 
     planner: str
     ticket: str
@@ -23,7 +23,7 @@ class RequestPlan(NamedTuple):
 
 
 class Bind(NamedTuple):
-    """The witnesses come only after all the others have been written. The outcome must be reported."""
+    """Binds `last` only after all of `first` are bound. The outcome must be reported to `Permit`."""
 
     gang: GangName
     first: Sequence[Pod]
@@ -31,14 +31,18 @@ class Bind(NamedTuple):
 
 
 class Refuse(NamedTuple):
-    """Fail the bind calls that are being held for these."""
+    """Fails the bind calls that are being held for these pods."""
 
     uids: Sequence[PodUid]
     reason: str
 
 
 class Evict(NamedTuple):
-    """Evict. One of each whole gang is marked first and goes last, so that a successor can finish."""
+    """Evicts the victims.
+
+    If a gang is evicted entirely, one member is marked first and evicted last, so that a new leader can
+    finish.
+    """
 
     victims: Sequence[Pod]
     marks: Sequence[Pod]
@@ -47,18 +51,19 @@ class Evict(NamedTuple):
 
     @classmethod
     def for_preemptor(cls, preemptor: Pod, victims: Sequence[Pod], gangs: Gangs) -> "Evict":
-        # By UID, as kube-scheduler does: a victim's owner may have no right to the other's name.
+        # The message gives the UID, as kube-scheduler's does, because the victim's owner may not be allowed
+        # to see the name.
         return cls(victims, gangs.marks(victims), "Preempted", f"Preempted by pod {preemptor.uid}")
 
 
 class Unmark(NamedTuple):
-    """The gang is not to be ended after all."""
+    """Removes the eviction mark, because the gang will not be evicted after all."""
 
     pod: Pod
 
 
 class RecordEvent(NamedTuple):
-    """Post an event on the pods, and on the PodGroup if its UID is given."""
+    """Records an event on the pods, and on the PodGroup if its UID is given."""
 
     pods: Sequence[Pod]
     gang: GangName | None

@@ -1,4 +1,4 @@
-"""Every unit and its state. What a unit holds follows from that state, so all moves go through here."""
+"""The queue manager. What a workload holds follows from its state, so every change of state is made here."""
 
 import itertools
 from collections import Counter
@@ -29,20 +29,20 @@ class QueueOptions:
     schedulers: Collection[str] = ("nearfit",)
     fifo: bool = False
     reserve_after: float = 30
-    """How long a unit waits before room is kept for it."""
+    """How long a workload waits before capacity is reserved for it as pods end."""
     gang_timeout: float = 30
     max_in_flight: int = 64
-    """How many units may be on their way at once. The rest keep their order."""
+    """How many workloads may wait for a planner or for kube-scheduler. The rest stay in the queue."""
 
 
 @dataclass
 class QueueStats:
     dispatches: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By planner and result."""
+    """The count for each planner and result. The dispatcher's own plans have an empty planner."""
     victims: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     on_wait: Callable[[str, float], object] = lambda kind, seconds: None
-    """Is called with the seconds from a workload's creation to its reservation."""
+    """This gets the seconds from each workload's creation to its reservation."""
 
 
 class QueueManager:

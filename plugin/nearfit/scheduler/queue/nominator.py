@@ -1,4 +1,4 @@
-"""Getting room for a unit that does not fit: by preempting, or by keeping it as the pods there end."""
+"""Nominates nodes for a workload that does not fit, by preempting or by waiting for the pods there to end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from nearfit.scheduler.queue.preemption_plan import PreemptionPlan, plan_preempt
 from nearfit.scheduler.queue.workload import Workload
 
 _PLAN_AGAIN_SECONDS = 60
-# It doubles, so that in the end a unit outwaits any pod that ends at all.
+# The limit doubles with each stall, so a workload eventually outwaits any pod that ends at all.
 _FIRST_STALL_SECONDS = 300
 
 
@@ -23,7 +23,7 @@ class Nominator:
     manager: QueueManager
     profile: Profile
     rules: Callable[[], PreemptionRules | None]
-    """None turns preemption off."""
+    """This returns None if preemption is off."""
 
     def preempt(self, workload: Workload) -> bool:
         manager, cache = self.manager, self.manager.cache
@@ -50,7 +50,7 @@ class Nominator:
         return True
 
     def reserve_as_pods_end(self, workload: Workload) -> bool:
-        """For one unit at a time, so that two can never each keep a part of what both need."""
+        """Only one workload reserves at a time, so two can never each hold a part of what both need."""
         manager, other = self.manager, self.manager.reserved_for
         has_waited = manager.now - max(pod.created for pod in workload.pods) >= manager.options.reserve_after
         outranks = other is not None and not manager.options.fifo and other.priority < workload.priority
@@ -68,7 +68,11 @@ class Nominator:
         return manager.reserved_for is workload
 
     def _nearest(self, workload: Workload) -> PreemptionPlan | None:
-        """If none of the pods that it waits for ends, it gives others a turn, and then tries other nodes."""
+        """Finds the capacity that is closest to being free.
+
+        If none of the awaited pods ends in time, other workloads get a turn, and this one then tries other
+        nodes.
+        """
         manager, wait = self.manager, workload.capacity_wait
         avoided = {
             pod.shape: wait.stalled_on | workload.retries.rejected_nodes.get(pod.shape, set())

@@ -1,4 +1,4 @@
-"""A released unit on its way through kube-scheduler. A gang's bind calls are held until all have come."""
+"""Takes a released workload through kube-scheduler. A gang's bind calls are held until all have arrived."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ class Permit:
     profile: Profile
 
     def waits_for_gang(self, pod: Pod) -> bool:
-        """Whether it goes only with its gang."""
+        """Whether the pod can be bound only together with its gang."""
         is_ours = pod.scheduler in self.manager.options.schedulers
         return is_ours and self.manager.cache.gangs.waits_for_gang(pod)
 
     def filter(self, pod: Pod, offered: Collection[str]) -> Verdict | None:
-        """None for a pod that the extender should place by itself."""
+        """Returns None for a pod that the extender should place by itself."""
         manager = self.manager
         if pod.gang and self.waits_for_gang(pod):
             workload = manager.workloads.get(pod.gang)
@@ -86,7 +86,7 @@ class Permit:
         return {reservations[pod.uid].pod.node for pod in workload.pods if pod.uid in reservations}
 
     def hold_bind_call(self, pod: Pod, node: str) -> None:
-        """A member's bind call. It is answered by a Bind or a Refuse."""
+        """Holds a member's bind call, which a Bind or a Refuse will answer."""
         manager, gang = self.manager, pod.gang
         assert gang
         workload = manager.workloads.get(gang)
@@ -99,7 +99,7 @@ class Permit:
         self.advance(workload)
 
     def advance(self, workload: Workload) -> None:
-        """For a gang that is reserved: bind it if all have come, and give up if that has taken too long."""
+        """Binds a reserved gang once all its bind calls have arrived, or fails it at its deadline."""
         manager = self.manager
         assert workload.gang
         ready = {pod.uid for pod in workload.waiting}
@@ -133,7 +133,7 @@ class Permit:
         manager.emit(bind_effect(workload.gang, planned))
 
     def on_bound(self, gang: GangName, written: Collection[PodUid], error: str) -> None:
-        """After an error the rest keep their room, and kube-scheduler brings them again."""
+        """After an error, the unbound pods keep their reservations, and kube-scheduler tries them again."""
         manager = self.manager
         if (workload := manager.workloads.get(gang)) and workload.state is State.BINDING:
             workload.binding.assume(written)

@@ -1,4 +1,4 @@
-"""The planners that are alive, which of them gets a unit, and which nodes each looks at first."""
+"""Tracks which planners are alive, which one gets a workload, and which nodes each one tries first."""
 
 import hashlib
 from collections import Counter
@@ -16,7 +16,7 @@ class Planners:
         self._renewed[planner] = now
 
     def suspend(self, planner: str) -> None:
-        """It gets no more until it renews its Lease."""
+        """The planner gets no more workloads until it renews its Lease."""
         self._renewed.pop(planner, None)
 
     def live(self, now: float) -> list[str]:
@@ -24,7 +24,10 @@ class Planners:
         return sorted(self._renewed)
 
     def choose(self, now: float, busy: Iterable[str], former: str) -> str:
-        """The one that it had, or the least loaded. Equals take turns. Empty if none is alive."""
+        """Returns the workload's former planner, or the least loaded one.
+
+        Ties take turns, and an empty name means that no planner is alive.
+        """
         live, loads = self.live(now), Counter(busy)
         if former in live or not live:
             return former if live else ""
@@ -34,5 +37,5 @@ class Planners:
 
 
 def owner(node: str, planners: Collection[str]) -> str:
-    """Rendezvous hashing: all planners agree, and one that comes or goes moves only its own nodes."""
+    """With rendezvous hashing all planners agree, and one that joins or leaves moves only its own nodes."""
     return max(planners, key=lambda planner: hashlib.sha256(f"{planner} {node}".encode()).digest())

@@ -1,4 +1,4 @@
-"""The pods that must end for a whole unit to fit. If any of its pods would still lack room, none."""
+"""Finds the victims that let a whole workload fit. If one of its pods would not fit, there are none."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ class PreemptionPlan(NamedTuple):
 def plan_preemption(
     profile: Profile, cache: Cache, pods: Sequence[Pod], rejected_nodes: RejectedNodes, rules: PreemptionRules
 ) -> PreemptionPlan | None:
-    """It counts as its lowest priority, and may preempt only if all its pods may."""
+    """A workload has its pods' lowest priority, and may preempt only if all its pods may."""
     priority = 2**31 if rules.only_waits else min(pod.priority for pod in pods)
     may_preempt = rules.only_waits or all(pod.may_preempt for pod in pods)
     if not may_preempt or cache.table.lowest_priority_of_all.min() >= priority:

@@ -1,4 +1,4 @@
-"""What each unit's state should be, from its pods and its PodGroup alone. So a new process finds the same."""
+"""Derives each workload's state from its pods and its PodGroup, so that a new leader finds the same state."""
 
 from nearfit.model import names
 from nearfit.model.errors import quote
@@ -55,7 +55,7 @@ def _enqueue(manager: QueueManager, workload: Workload, count: int) -> None:
     if not is_same or workload.state not in (State.QUEUED, State.DISPATCHED):
         manager.move(workload, State.QUEUED)
     elif workload.state is State.QUEUED and workload.gang:
-        # It may have new members to choose from.
+        # The gang may have new members to choose from, so it is tried again.
         manager.move(workload, State.QUEUED, workload.reason, workload.message)
 
 
@@ -137,7 +137,7 @@ def _blocker(
 
 
 def _check_members(manager: QueueManager, workload: Workload) -> None:
-    """A try ends as soon as one of its pods has gone."""
+    """Ends the gang's attempt as soon as one of its pods has been deleted."""
     assert workload.gang
     members = manager.cache.gangs[workload.gang].pods
     if workload.state in (State.PENDING, State.RUNNING, State.EVICTING):
@@ -153,7 +153,10 @@ def _check_members(manager: QueueManager, workload: Workload) -> None:
 def _note_partial_binding(
     manager: QueueManager, workload: Workload, bound: list[Pod], unbound: list[Pod]
 ) -> bool:
-    """Whether it has been partly bound too long. One that was whole and lost a pod is its owner's affair."""
+    """Returns whether the gang has been partially bound for too long.
+
+    A gang that was complete and then lost a pod does not count, since its controller replaces the pod.
+    """
     binding = workload.binding
     if not bound and workload.state is not State.RESERVED:
         binding.set_partial(None)
@@ -172,7 +175,7 @@ def _evict(manager: QueueManager, workload: Workload, bound: list[Pod], marked: 
     else:
         reason, cause = "GangEnded", "it cannot stay whole"
     message = f"its bound pods are being evicted, since {cause}"
-    # Whoever marked it is most likely still at work.
+    # If the gang is already marked, the process that marked it is most likely still evicting it.
     if not marked or workload.state is State.EVICTING:
         manager.emit(Evict(bound, marked[:1] or bound[:1], reason, message))
     if not marked and workload.state is not State.EVICTING:

@@ -1,7 +1,7 @@
 """The sorted queue: by priority, then by the namespace's share of the GPUs, then by age.
 
-Units of one namespace and shape form a lane. If the first of a lane does not fit, none does, so the whole
-lane is parked in one step however long it is.
+The workloads of one namespace and shape form a lane. If the first of a lane does not fit, none does, so the
+whole lane is marked inadmissible in one step however long it is.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ class Position(NamedTuple):
     """The priority, negated."""
     created: float
     number: int
-    """Unique. It orders those of one second."""
+    """This is unique, and orders the workloads that were created in the same second."""
 
 
 class Queue(Generic[_Item]):
@@ -29,7 +29,7 @@ class Queue(Generic[_Item]):
         self._lanes: dict[tuple[str, Hashable], SortedList] = {}
         self._inadmissible: set[tuple[str, Hashable]] = set()
         self._heads: dict[str, SortedList] = {}
-        """By namespace, the first of each lane that is not parked."""
+        """By namespace, the first workload of each lane that is not inadmissible."""
         self._shares: dict[str, int] = {}
         self._top = SortedList()
 
@@ -47,7 +47,7 @@ class Queue(Generic[_Item]):
         return self._items[self._lanes[self._entries[item][1]][0].number]
 
     def in_order(self) -> list[_Item]:
-        """Parked or not, by the shares as they are now."""
+        """Returns every item, inadmissible or not, in the order that the current shares give."""
         keys = (self._key(position, lane[0]) for position, lane in self._entries.values())
         return [self._items[key[-1]] for key in sorted(keys)]
 
@@ -71,7 +71,7 @@ class Queue(Generic[_Item]):
             self._inadmissible.add(lane)
 
     def requeue_inadmissible(self, most: int | None = None) -> None:
-        """All lanes, or so many of the first."""
+        """Requeues all inadmissible lanes, or only the first `most`."""
         first = heapq.nsmallest(
             most or 0, self._inadmissible, key=lambda lane: self._key(self._lanes[lane][0], lane[0])
         )

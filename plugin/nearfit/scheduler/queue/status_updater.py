@@ -1,4 +1,7 @@
-"""Events and PodGroups' status. A reason is told once it has lasted, and not again for every new number."""
+"""Reports why workloads wait, in events and in each PodGroup's status.
+
+A reason is reported once it has lasted a second, and is not repeated each time that a number in it changes.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +11,7 @@ from nearfit.scheduler.queue.manager import QueueManager
 from nearfit.scheduler.queue.workload import Key, State
 
 _AGAIN_SECONDS = 600
-# Any pod's coming or going can change the figures in every waiting gang's message.
+# Any pod that starts or ends can change the numbers in every waiting gang's message.
 _REWRITE_SECONDS = 10
 _WAIT_REASONS = ("WaitingForMembers", "WaitingForGate", "WaitingForRoom", "Preempting")
 _ERROR_REASONS = ("PodGroupMissing", "PodGroupInvalid", "BadRequest", "CanNeverFit")
@@ -23,7 +26,7 @@ class StatusUpdater:
     _updated_at: float = 0
 
     def update(self) -> None:
-        """Once a second. It tells of what had changed by the call before."""
+        """Acts once a second, on the workloads that had changed by the time before."""
         if self.manager.now - self._updated_at < 1:
             return
         self._updated_at = self.manager.now

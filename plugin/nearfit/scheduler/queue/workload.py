@@ -1,4 +1,4 @@
-"""A unit is a gated pod or a gang, and is scheduled whole or not at all."""
+"""A workload is a gated pod or a gang. Its pods are scheduled together or not at all."""
 
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,15 +18,15 @@ _PREEMPTION_PAUSE_SECONDS = 600
 
 class State(StrEnum):
     PENDING = "pending"
-    """It lacks something that room would not give it: members, its PodGroup, another gate's removal."""
+    """The workload waits for members, for its PodGroup, or for another gate's removal."""
     QUEUED = "queued"
     DISPATCHED = "dispatched"
-    """A planner has it."""
+    """A remote planner is working on the workload."""
     RESERVED = "reserved"
-    """It has all its room, and waits for kube-scheduler."""
+    """All the workload's capacity is reserved, and it waits for kube-scheduler."""
     BINDING = "binding"
     BACKOFF = "resting"
-    """After a try that failed. It holds nothing."""
+    """An attempt has failed, and the workload holds nothing until the next."""
     RUNNING = "running"
     EVICTING = "ending"
 
@@ -89,7 +89,7 @@ class BindProgress:
     assumed: set[PodUid] = field(default_factory=set)
     """The pods that count as bound. The queue no longer releases their reservations."""
     partially_bound_since: float | None = None
-    """Is set while only some of the gang's bindings may have been written."""
+    """This is set while only some of the gang's bindings may have been written."""
 
     @property
     def is_partial(self) -> bool:

@@ -9,7 +9,7 @@ from nearfit.scheduler.framework.plugin import BEST_SCORE, CycleContext, Scorer
 
 class BestFit(Scorer):
     def score(self, context: CycleContext, feasible: Mask) -> Numbers:
-        """The least CPU and GPU left, as parts of the largest node's."""
+        """Prefers the node with the least CPU and GPU left, as fractions of the largest node's."""
         table = context.table
         taken = (
             sum(gpu_slice.gpus * gpu_slice.gpu_memory for gpu_slice in context.request.slices) // GIB

@@ -1,4 +1,4 @@
-"""Each container needs enough GPUs with room for its slice."""
+"""Each container needs enough GPUs that have capacity for its slice."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def refusal_status(refusal: Refusal) -> Status:
 
 
 def why_not(context: CycleContext, info: NodeInfo) -> Status:
-    """In the node's own words."""
+    """Gives the reason that the node's own fit rule gives."""
     outcome = info.fit(context.pod, context.request)
     return refusal_status(outcome) if isinstance(outcome, Refusal) else unresolvable("it is there already")
 

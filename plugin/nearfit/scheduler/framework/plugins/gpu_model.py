@@ -30,7 +30,7 @@ class GpuModel(Filter):
 
 
 class SameModel(Filter, Scorer):
-    """Workers that step together go at the pace of the slowest GPU among them."""
+    """Keeps a controller's pods on one GPU model, because synchronized workers wait for the slowest."""
 
     is_cross_node = True
 

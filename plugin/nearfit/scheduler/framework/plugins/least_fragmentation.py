@@ -1,6 +1,6 @@
-"""The node where the least GPU is lost to pods yet to come, judged by those that came before.
+"""Prefers the node where the pod wastes the least GPU capacity, judging by the requests seen so far.
 
-GPU is lost as a remainder that no slice will fit, and where a node lacks the CPU or memory to feed it.
+Capacity is wasted as a remainder that no slice will fit, and where a node lacks the CPU or memory to use it.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from nearfit.scheduler.framework.node_table import Mask, Numbers
 from nearfit.scheduler.framework.plugin import CycleContext, Scorer
 
 _NO_FIT = np.float32(1e9)
-# Among equals, the fuller node, which keeps empty ones for large pods.
+# A tie goes to the fuller node, which keeps empty nodes for large pods.
 _FOR_BEST_FIT = 1e-4
 
 
@@ -49,7 +49,7 @@ def _lost(context: CycleContext, free: Numbers, usable: Numbers) -> Numbers:
 
 
 def _rises(context: CycleContext, gpu_slice: ContainerRequest, lost: Numbers) -> Numbers:
-    """In GiB, for each GPU if it took the slice."""
+    """For each GPU, how many more GiB would be wasted if it took the slice."""
     table = context.table
     free = table.free - gpu_slice.gpu_memory // GIB
     usable = np.minimum(
@@ -62,7 +62,7 @@ def _rises(context: CycleContext, gpu_slice: ContainerRequest, lost: Numbers) ->
 
 
 def _least(rises: Numbers, count: int) -> Numbers:
-    """The sum of so many of each column's smallest. Sorting thousands of short columns is slower."""
+    """Sums the `count` smallest values of each column. Sorting thousands of short columns is slower."""
     smallest = [np.full_like(rises[0], _NO_FIT) for _ in range(min(count, len(rises)))]
     for row in rises:
         larger = row

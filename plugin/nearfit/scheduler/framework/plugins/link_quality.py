@@ -1,4 +1,4 @@
-"""For a container on several GPUs: as a score, the best links; as a filter, NVLink between them all."""
+"""For a container with several GPUs, the score prefers the best links and the filter requires NVLink."""
 
 from itertools import combinations
 
@@ -45,7 +45,7 @@ class LinkQuality(Filter, Scorer):
         return self.pre_filter(context)
 
     def score(self, context: CycleContext, feasible: Mask) -> Numbers:
-        """Nodes that are wired alike and have the same GPUs free are searched once."""
+        """Nodes with the same topology and the same free GPUs are searched only once."""
         table, columns = context.table, np.flatnonzero(feasible)
         scores = np.zeros(len(table))
         for gpu_slice in _multi_gpu_slices(context):
@@ -62,5 +62,5 @@ class LinkQuality(Filter, Scorer):
         return scores
 
     def normalize(self, scores: Numbers) -> Numbers:
-        """As a part of the best, so that a slightly better PCIe path does not outweigh the packing."""
+        """Scales to the best score, so that a slightly better PCIe path does not outweigh packing."""
         return scores / scores.max() * 100 if scores.max() else scores

@@ -1,4 +1,7 @@
-"""A pod with our resources goes only where the books can be believed."""
+"""A pod with our resources needs a node whose published state is usable.
+
+The plugin is named after the annotation nearfit.io/books. Its name is public, as a metric's label value.
+"""
 
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.node_table import Mask

@@ -1,4 +1,4 @@
-"""The pod's host memory must be there, and unless it says otherwise, near its GPUs."""
+"""The node must have the pod's host memory, and by default on the NUMA nodes of the pod's GPUs."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class NumaFit(Filter):
         return SUCCESS if context.request and context.request.host_memory else SKIP
 
     def is_exact(self, context: CycleContext) -> bool:
-        """Memory is divided over several GPUs' nodes by a rule that only `place` has."""
+        """Only the fit rule knows how memory is divided among the NUMA nodes of several GPUs."""
         return context.request is not None and context.request.most_gpus <= 1 and not context.pod.whole_gpus
 
     def filter(self, context: CycleContext) -> Mask:
@@ -35,7 +35,7 @@ class NumaFit(Filter):
         context.state[self.name] = fitting_gpus = context.fitting_gpus[gpu_slice]
         local = fitting_gpus & (table.near >= need)
         has_local: Mask = local.any(axis=0)  # type: ignore[assignment]
-        # A node takes remote memory only if no GPU has it near.
+        # A node uses remote memory only if no GPU has enough local memory.
         context.fitting_gpus[gpu_slice] = local | (fitting_gpus & ~has_local)
         return has_local if request.options.numa_policy is NumaPolicy.REQUIRED else table.host_total >= need
 

@@ -1,4 +1,4 @@
-"""The fullest node first, or the emptiest."""
+"""Pack prefers the fullest node, and Spread the emptiest."""
 
 import numpy as np
 

@@ -30,7 +30,7 @@ class Resources(Filter):
         return np.minimum.reduce(bounds) if bounds else None
 
     def check(self, context: CycleContext, info: NodeInfo, allocation: Allocation | None) -> Status:
-        """Further resources, such as hugepages, are in no array."""
+        """Checks other resources, such as hugepages, which the table has no arrays for."""
         return (
             unschedulable(why)
             if context.pod.other_resources and (why := lacking_resource(context.pod, info))
