@@ -143,7 +143,7 @@ def test_a_node_that_kube_scheduler_rejected_is_tried_again():
     world.barred |= {("g-0", "b"), ("g-1", "b")}
     world.add_gang("g", 2, 8)
     world.settle(6)
-    assert "kube-scheduler has turned down b" in world.statuses["g"]["message"]
+    assert "kube-scheduler has rejected b" in world.statuses["g"]["message"]
     world.barred.clear()
     world.settle(20)
     assert len(world.bound()) == 2

@@ -102,7 +102,9 @@ def test_nodes_without_a_usable_state_are_left_out_with_that_reason(scheduler, a
 
     reasons = scheduler.filter(stored_pod("p", {MEMORY: 1}), *names)
 
-    for name, word in zip(names, ("no books", "stale", "malformed", "stale"), strict=True):
+    for name, word in zip(
+        names, ("no nearfit.io/books annotation", "stale", "malformed", "stale"), strict=True
+    ):
         assert word in reasons[name]
     assert scheduler.filter(stored_pod("p", {MEMORY: 1}), *names, "b") == ["b"]
     assert sorted(scheduler.filter(stored_pod("plain", {"cpu": 1}), *names)) == sorted(names)
@@ -167,7 +169,7 @@ def test_a_preemptor_evicts_once_keeps_its_nomination_and_is_requeued(scheduler,
     high, competitor = stored_pod("high", {MEMORY: 6}, priority=9), stored_pod("competitor", {MEMORY: 4})
     eventually(lambda: scheduler.filter(competitor, "a") != ["a"])
     for _ in range(3):
-        assert "their room is kept for this one" in scheduler.filter(high, "a")["a"]
+        assert "their capacity is reserved for this pod" in scheduler.filter(high, "a")["a"]
     put(api_server, high | {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}})
     eventually(lambda: api_server.events("p0"))
     assert [found["metadata"]["name"] for found in api_server.written("eviction")] == ["p0"]
@@ -192,7 +194,7 @@ def test_a_preemptor_looks_beyond_the_offered_nodes_and_its_cpu_is_reserved(sche
     for found in (high, plain):
         found["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "40"}
 
-    assert "pods on b are ending" in scheduler.filter(high, "a")["a"]
+    assert "pods on b are terminating" in scheduler.filter(high, "a")["a"]
 
     assert eventually(lambda: api_server.written("eviction"))[0]["metadata"]["name"] == "cheap"
     assert scheduler.filter(plain, "a", "b") == ["a"]
@@ -236,7 +238,9 @@ def test_a_pod_that_cannot_be_requeued_does_not_hold_up_others(scheduler, api_se
         stored_pod("second", {MEMORY: 1}) | status,
     )
     eventually(
-        lambda: api_server.written("second") and "could not wake default/first" in scheduler.log.read_text()
+        lambda: (
+            api_server.written("second") and "could not requeue default/first" in scheduler.log.read_text()
+        )
     )
 
 

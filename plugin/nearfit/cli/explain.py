@@ -50,15 +50,15 @@ def explain(namespace: str, name: str, policy: str, *, as_json: bool) -> None:
     console.print(table)
     if not pod.node and not pod.is_fully_modelled:
         console.print(
-            "\nIts volumes, ports or rules about other pods are not checked. See 'kubectl describe'."
+            "\nThe pod's volumes, ports or rules about other pods are not checked. See 'kubectl describe'."
         )
     if not pod.node and (pod.gang or pod.gates):
-        console.print("\nIt is gated or in a gang, so it can wait although it fits. See 'nearfit queue'.")
+        console.print("\nThe pod is gated or in a gang, so it may wait even if it fits. See 'nearfit queue'.")
 
 
 def _where_it_is(cache: Cache, pod: Pod) -> list[dict[str, Any]]:
     if (info := cache.info(pod.node)) is None:
-        return [_row(pod.node, "the node has gone")]
+        return [_row(pod.node, "the node no longer exists")]
     outcome = info.fit(pod, pod.request())
     if outcome is None or isinstance(outcome, Allocation):
         return [_row(pod.node, _describe(info, outcome), fits=True)]

@@ -30,8 +30,8 @@ def show_queue(settings: SchedulerSettings, namespace: str | None, *, as_json: b
         print(json.dumps({"units": rows}, indent=2))
         return
     console, table = Console(highlight=False, markup=False, emoji=False), Table(box=None, pad_edge=False)
-    for title in ("#", "Unit", "Pods", "Priority", "Waited", "Why"):
-        table.add_column(title, overflow="fold", justify="left" if title in ("Unit", "Why") else "right")
+    for title in ("#", "Workload", "Pods", "Priority", "Waited", "Why"):
+        table.add_column(title, overflow="fold", justify="left" if title in ("Workload", "Why") else "right")
     for row in rows:
         name = f"{row['namespace']}/{row['name']}" + " (gang)" * (row["kind"] == "PodGroup")
         numbers = str(row["pods"]), str(row["priority"]), _duration(row["waited_seconds"])
@@ -61,7 +61,7 @@ def _rows(settings: SchedulerSettings) -> list[dict[str, Any]]:
             group = manager.pod_group(workload)
             reason, message = (
                 "Fits",
-                (group and group.status_message) or "it fits, and waits for the dispatcher",
+                (group and group.status_message) or "the workload fits, and waits for the dispatcher",
             )
         return {
             "position": positions.get(workload),

@@ -43,7 +43,7 @@ class SchedulerSettings:
             "127.0.0.1:9481",
             "HOST:PORT",
             values.address,
-            "Where kube-scheduler calls. Off loopback, it needs the three TLS files.",
+            "The extender's address. Any but loopback needs the three TLS files.",
         ),
     ]
     scheduler_name: Annotated[
@@ -54,7 +54,8 @@ class SchedulerSettings:
         Option(next(iter(POLICIES)), "|".join(POLICIES), values.choice(*POLICIES), "How nodes are scored."),
     ]
     preemption: Annotated[
-        bool, Option("true", "[true|false]", values.switch, "End pods of lower priority to make room.")
+        bool,
+        Option("true", "[true|false]", values.switch, "Evict pods of lower priority so that a pod fits."),
     ]
     protect_new_pods: Annotated[
         float,
@@ -66,13 +67,16 @@ class SchedulerSettings:
             "fair",
             "fair|fifo",
             values.choice("fair", "fifo"),
-            "By priority, namespace's share and age; or by age.",
+            "Order the queue by priority, namespace's share and age, or by age alone.",
         ),
     ]
     keep_room_after: Annotated[
         float,
         Option(
-            "30s", "TIME", values.duration(0, 30 * 86400), "How long smaller units may pass one that waits."
+            "30s",
+            "TIME",
+            values.duration(0, 30 * 86400),
+            "How long smaller workloads may overtake a waiting one before it gets a reservation.",
         ),
     ]
     gang_timeout: Annotated[
@@ -81,19 +85,24 @@ class SchedulerSettings:
             "30s",
             "TIME",
             values.duration(5, 120),
-            "How long a gang may hold its room unbound, unless its PodGroup says.",
+            "How long an unbound gang keeps its reservations, unless its PodGroup sets a timeout.",
         ),
     ]
     role: Annotated[
         str,
         Option(
-            "all", "all|planner", values.choice("all", "planner"), "A planner only plans, for the dispatcher."
+            "all",
+            "all|planner",
+            values.choice("all", "planner"),
+            "A planner only works out placements for the dispatcher.",
         ),
     ]
     partition_nodes: Annotated[
         bool, Option("false", "[true|false]", values.switch, "As a planner, try a share of the nodes first.")
     ]
-    lease_namespace: Annotated[str, Option("kube-system", "NAME", _name, "Where the Leases are.")]
+    lease_namespace: Annotated[
+        str, Option("kube-system", "NAME", _name, "The namespace of the scheduler's Leases.")
+    ]
     probe_address: Annotated[
         Address | None,
         Option(
@@ -104,7 +113,7 @@ class SchedulerSettings:
         ),
     ]
     tls_cert: Annotated[Path | None, _file("The extender's certificate.")]
-    tls_key: Annotated[Path | None, _file("Its key.")]
+    tls_key: Annotated[Path | None, _file("The certificate's private key.")]
     tls_client_ca: Annotated[
         Path | None, _file("The authority that must have signed each caller's certificate.")
     ]

@@ -91,7 +91,7 @@ class Leases:
             metadata = {"name": name, "labels": dict([self.label])}
         body = {"metadata": metadata, "spec": spec}
         if not await asyncio.to_thread(self.server.send, permission, path, body):
-            raise NearfitError("the namespace or the Lease has gone. Check --lease-namespace")
+            raise NearfitError("the namespace or the Lease does not exist. Check --lease-namespace")
 
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self.server.send, "delete leases", f"{self._path}/{name}", {})

@@ -292,7 +292,10 @@ def read_node(raw: msgspec.Raw) -> Node:
         taints=(*taints, *[Taint("node.kubernetes.io/unschedulable")] * found.spec.unschedulable),
     )
     if (text := found.metadata.annotations.get(names.BOOKS)) is None:
-        return replace(node, state_error="it publishes no books")
+        return replace(
+            node,
+            state_error=f"the node has no {names.BOOKS} annotation; is the nearfit DaemonSet running there?",
+        )
     try:
         published = annotation.decode(text)
     except NearfitError as error:

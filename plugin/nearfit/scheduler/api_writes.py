@@ -33,7 +33,7 @@ async def bind(server: ApiServer, planned: Pod) -> None:
         "target": {"kind": "Node", "name": planned.node},
     }
     if not await asyncio.to_thread(server.send, "create pods/binding", f"{_path(planned)}/binding", binding):
-        raise Rejected("the pod has gone")
+        raise Rejected("the pod no longer exists")
 
 
 async def annotate(

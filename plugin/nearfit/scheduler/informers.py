@@ -9,6 +9,7 @@ from typing import Any
 from nearfit.formats.annotation import STALE_SECONDS
 from nearfit.kube.client import NODES, ApiServer
 from nearfit.kube.informer import Informer
+from nearfit.model import names
 from nearfit.runtime.tasks import TaskRunner
 from nearfit.scheduler.api_objects import PODS, UNFINISHED, read_budget, read_node, read_pod
 from nearfit.scheduler.cache.cluster import Cache
@@ -22,9 +23,8 @@ _BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 def _unless_stale(node: Node, now: float) -> Node:
     if node.state is None or now - node.published <= STALE_SECONDS:
         return node
-    return replace(
-        node, state=None, state_error=f"its books are stale: over {STALE_SECONDS // 60} minutes old"
-    )
+    error = f"the node's {names.BOOKS} annotation is stale: it is over {STALE_SECONDS // 60} minutes old"
+    return replace(node, state=None, state_error=error)
 
 
 def read_once(server: ApiServer, now: float) -> Cache:

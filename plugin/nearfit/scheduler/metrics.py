@@ -34,10 +34,16 @@ class CallMetrics:
 
     def __init__(self, registry: CollectorRegistry) -> None:
         calls = prometheus_client.Counter(
-            "nearfit_scheduler_calls", "kube-scheduler's calls.", ["verb", "result"], registry=registry
+            "nearfit_scheduler_calls",
+            "Calls from kube-scheduler, by verb and result.",
+            ["verb", "result"],
+            registry=registry,
         )
         durations = DurationHistogram(
-            "nearfit_scheduler_call_duration_seconds", "How long they took.", ["verb"], registry=registry
+            "nearfit_scheduler_call_duration_seconds",
+            "How long kube-scheduler's calls took.",
+            ["verb"],
+            registry=registry,
         )
         # Looking up a series costs more than updating it.
         self._calls, self._durations = functools.cache(calls.labels), functools.cache(durations.labels)
@@ -53,7 +59,7 @@ class PluginMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         durations = DurationHistogram(
             "nearfit_scheduler_plugin_duration_seconds",
-            "A sample of plugins' steps.",
+            "How long a sample of the scheduling plugins' steps took.",
             ["step", "plugin"],
             registry=registry,
         )
@@ -74,7 +80,7 @@ def wait_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:
     """Returns the callback through which the queue reports how long a workload waited."""
     waits = DurationHistogram(
         "nearfit_dispatcher_wait_seconds",
-        "From a unit's creation to its reservation.",
+        "The time from a workload's creation to its reservation.",
         ["kind"],
         buckets=_WAIT_BUCKETS,
         registry=registry,
@@ -91,7 +97,7 @@ class CacheCollector(Collector):
         usable = sum(node.state is not None for node in cache.nodes.values())
         yield _family(
             "nearfit_scheduler_nodes",
-            "Nodes, by their books.",
+            "Nodes, by whether their published state is usable.",
             ["books"],
             {("usable",): usable, ("unusable",): len(cache.nodes) - usable},
         )
@@ -100,7 +106,7 @@ class CacheCollector(Collector):
             ("reserved",): len(cache.reservations),
             ("nominated",): len(cache.nominations),
         }
-        yield _family("nearfit_scheduler_pods", "Pods not yet bound.", ["state"], pods)
+        yield _family("nearfit_scheduler_pods", "Pods that are not yet bound, by state.", ["state"], pods)
         yield _family(
             "nearfit_scheduler_victims_total", "Pods chosen for preemption.", [], {(): self._victims()}
         )
@@ -131,14 +137,14 @@ class DispatcherCollector(Collector):
             found = Counter((workload.state, workload.kind) for workload in workloads)
             yield _family(
                 "nearfit_dispatcher_units",
-                "Gated pods and gangs.",
+                "Workloads, which are gated pods and gangs, by state.",
                 ["state", "kind"],
                 {(state.value, kind): found[state, kind] for state in State for kind in ("gang", "pod")},
             )
             created = (workload.waiting[0].created for workload in workloads if workload.is_waiting)
             yield _family(
                 "nearfit_dispatcher_longest_wait_seconds",
-                "The oldest waiting unit's age.",
+                "The age of the oldest waiting workload.",
                 [],
                 {(): max(0, now - min(created, default=now))},
             )
@@ -146,11 +152,14 @@ class DispatcherCollector(Collector):
         for (planner, result), count in self._stats.dispatches.items():
             results["remote" if planner else "own", result] += count
         yield _family(
-            "nearfit_dispatcher_dispatches_total", "Units given to a planner.", ["planner", "result"], results
+            "nearfit_dispatcher_dispatches_total",
+            "Attempts to place a workload, by who planned and by result.",
+            ["planner", "result"],
+            results,
         )
         yield _family(
             "nearfit_dispatcher_gang_failures_total",
-            "Tries in which a gang gave up its room.",
+            "Attempts in which a gang released its reservations, by reason.",
             ["reason"],
             {(reason,): count for reason, count in self._stats.failures.items()},
         )

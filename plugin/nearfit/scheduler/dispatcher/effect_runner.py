@@ -53,7 +53,7 @@ class EffectRunner:
 
     def hold_bind_call(self, uid: PodUid) -> Awaitable[str]:
         """A Bind or a Refuse gives the result, which is an error or else empty."""
-        self._answer([uid], "a later call took its place")
+        self._answer([uid], "a later bind call for this pod has replaced this one")
         held = self._held_calls[uid] = asyncio.get_running_loop().create_future()
         return held
 
@@ -151,5 +151,5 @@ class EffectRunner:
 
     def _log_failure(self, error: NearfitError) -> None:
         if str(error) != self._failure:
-            log.warning("the dispatcher could not write: %s", error)
+            log.warning("the dispatcher could not write to the API server: %s", error)
         self._failure = str(error)

@@ -38,7 +38,7 @@ class Membership:
             except NearfitError as error:
                 # A conflict only means that another process wrote first.
                 if isinstance(error, Forbidden) or not isinstance(error, Rejected):
-                    failure = f"cannot keep its Lease in {self.leases.namespace}: {error}"
+                    failure = f"cannot renew its Lease in {self.leases.namespace}: {error}"
             if failure and failure != before:
                 log.warning("nearfit %s", failure)
             await asyncio.sleep(_RENEW_SECONDS)

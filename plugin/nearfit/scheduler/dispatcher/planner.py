@@ -89,4 +89,4 @@ class Planner:
         try:
             await writes.annotate(self.membership.leases.server, pod, answer)
         except NearfitError as error:
-            log.warning("could not answer for %s: %s", pod.key, error)
+            log.warning("could not send the dispatcher a plan for %s: %s", pod.key, error)

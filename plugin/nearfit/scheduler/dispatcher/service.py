@@ -45,7 +45,7 @@ class DispatcherService:
             self.dispatcher.resign()
             self._run_effects()
             self.dispatcher = None
-            log.info("another process now leads")
+            log.info("another process is the leader, so this one is on standby")
         if self.elector.is_leader and not self.not_ready_reason() and self._current().run_cycle(self.clock()):
             self._wake.set()
         self._run_effects()
@@ -55,7 +55,7 @@ class DispatcherService:
             self.dispatcher = self.new_dispatcher()
             # A partially bound gang must get its capacity back before any other pod is placed.
             self.dispatcher.run_cycle(self.clock(), most=0)
-            log.info("this process now leads")
+            log.info("this process is the leader, and runs the dispatcher")
         self.dispatcher.reconcile(self.clock())
         return self.dispatcher
 

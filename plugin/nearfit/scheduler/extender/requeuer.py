@@ -72,7 +72,7 @@ class Requeuer:
                 try:
                     await writes.requeue(self.server, pod, self.clock())
                 except NearfitError as error:
-                    log.warning("could not wake %s: %s", pod.key, error)
+                    log.warning("could not requeue %s: %s", pod.key, error)
                     self._missed |= set() if isinstance(error, Rejected) else {pod.uid}
 
     def _fits(self, cycle: SchedulingCycle, nodes: Collection[str]) -> bool:

@@ -100,7 +100,9 @@ class Extender:
                 self._preemptor.nominate(pod, candidate, evict=True)
             if (node := candidate.node if candidate else nominated_node) and failed:
                 shown = node if node in failed else next(iter(failed))
-                failed[shown] += f"; pods on {node} are ending, and their room is kept for this one"
+                failed[shown] += (
+                    f"; pods on {node} are terminating, and their capacity is reserved for this pod"
+                )
         return Filtered(passed, failed)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> Numbers:
@@ -196,5 +198,5 @@ def _columns(table: NodeTable, nodes: Collection[str]) -> Numbers:
         return np.fromiter(map(table.columns.__getitem__, nodes), np.intp, len(nodes))
     except KeyError as error:
         raise NearfitError(
-            f"the API server has not told nearfit of the node {quote(error.args[0])}"
+            f"nearfit has not yet seen the node {quote(error.args[0])} in the API server"
         ) from None

@@ -57,6 +57,6 @@ class Affinity(NamedTuple):
     def objection(self, labels: Mapping[str, str], taints: Iterable[Taint]) -> str:
         for taint in taints:
             if not any(toleration.covers(taint) for toleration in self.tolerations):
-                return f"it does not tolerate the taint {taint.key}"
+                return f"the pod does not tolerate the taint {taint.key}"
         matches = any(all_hold(term, labels) for term in self.terms)
-        return "" if matches else "its node selector or affinity does not match"
+        return "" if matches else "the pod's node selector or affinity does not match"

@@ -79,7 +79,7 @@ class Filter(Plugin, ABC):
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
         """Explains why `filter` rejected the node."""
-        return unschedulable(f"{self.name} turned it down")
+        return unschedulable(f"the plugin {self.name} rejected the node")
 
     def closeness(self, context: CycleContext) -> Numbers:
         """Ranks the rejected nodes. If there are many, only the closest to fitting is explained."""

@@ -34,7 +34,9 @@ def closest_reason(cycle: SchedulingCycle, offered: Mask) -> str:
         info = table.info(int(feasible.argmax()))
         outcome = cycle.place_on(info, cycle.context.request)
         why = (
-            f"{outcome.message} (on {info.node.name})" if isinstance(outcome, Status) else "no way was found"
+            f"{outcome.message} (on {info.node.name})"
+            if isinstance(outcome, Status)
+            else "no placement was found"
         )
     else:
         why = _closest(cycle, *found.pop()) if found else "no node is left to try"

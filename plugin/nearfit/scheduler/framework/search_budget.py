@@ -20,7 +20,7 @@ BUDGET_SECONDS = 0.5
 
 class OutOfTime(NearfitError):
     def __init__(self) -> None:
-        super().__init__("its containers are slow to arrange, and not every node has been tried yet")
+        super().__init__("the pod's containers are slow to place, and not every node has been tried yet")
 
 
 @dataclass(slots=True)

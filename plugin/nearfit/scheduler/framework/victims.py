@@ -84,7 +84,7 @@ def protection(victim: Pod, preemptor: Pod, rules: PreemptionRules) -> str:
     """Returns why the pod may not be evicted, or an empty string if it may."""
     if rules.only_waits:
         is_in_vain = _unevictable(victim, preemptor, rules) or _needed(victim, preemptor, rules)
-        return is_in_vain if victim.limits else "it holds nothing of ours"
+        return is_in_vain if victim.limits else "it holds none of nearfit's resources"
     return next(filter(None, (check(victim, preemptor, rules) for check in _CHECKS)), "")
 
 

@@ -206,9 +206,8 @@ class _Packing:
         pod, count = cycle.context.pod, len(kind.pods)
         if most < count:
             is_cpu = pod.cpu and 0 < (self.table.cpu_total // pod.cpu)[cycle.if_empty()].sum() < count
-            limit = (
-                f"even empty, the nodes that it may use have {'CPU' if is_cpu else 'room'} for only {most}"
-            )
+            resource = "CPU" if is_cpu else "capacity"
+            limit = f"even if empty, the gang's allowed nodes have {resource} for only {most}"
             return NoFit(
                 "CanNeverFit", f"minMember cannot be met: {limit} of its {count} pods like {pod.name}; {why}"
             )

@@ -145,7 +145,7 @@ class Dispatcher:
     def _reserve(self, workload: Workload, assignments: Sequence[Assignment]) -> None:
         manager, nodes = self.manager, len({assignment.node for assignment in assignments})
         wait = manager.timeout(workload) if workload.gang else RESERVED_SECONDS
-        message = f"it has room on {nodes} node{'s' * (nodes > 1)}, and waits for kube-scheduler"
+        message = f"capacity is reserved on {nodes} node{'s' * (nodes > 1)}; waiting for kube-scheduler"
         manager.move(workload, State.RESERVED, "Reserved", message, wait)
         manager.select_pods(workload, [assignment.pod for assignment in assignments])
         expires = manager.now + (BOUND_SECONDS if workload.gang else wait)
@@ -158,13 +158,13 @@ class Dispatcher:
     def _mark_inadmissible(self, workload: Workload, no_fit: NoFit) -> None:
         manager, (reason, message) = self.manager, no_fit
         if rejected := sorted(set().union(*workload.retries.rejected_nodes.values())):
-            message += f"; kube-scheduler has turned down {', '.join(rejected[:3])}"
+            message += f"; kube-scheduler has rejected {', '.join(rejected[:3])}"
         if reason != "WaitingForRoom":
             manager.clear_nominations(workload)
         elif self._nominator.preempt(workload):
-            reason, message = "Preempting", f"{message}; pods are ending to make room for it"
+            reason, message = "Preempting", f"{message}; pods are being evicted to free capacity"
         elif self._nominator.reserve_as_pods_end(workload):
-            message += "; room is being kept for it"
+            message += "; capacity is being reserved as running pods end"
         manager.move(workload, State.QUEUED, reason, message)
         manager.queue.mark_inadmissible(workload)
 

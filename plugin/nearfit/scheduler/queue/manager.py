@@ -148,7 +148,7 @@ class QueueManager:
             workload.binding.set_partial(None)
             if workload.state is State.BINDING:
                 workload.binding.assume(pod.uid for pod in workload.pods)
-            self.move(workload, State.PENDING, message="its gang has been given up")
+            self.move(workload, State.PENDING, message="the dispatcher has stopped scheduling the pod's gang")
 
     def clear_nominations(self, workload: Workload) -> None:
         if self.reserved_for is workload:
@@ -173,5 +173,5 @@ class QueueManager:
         for uid in uids:
             self.cache.release(uid)
         if held := sorted(workload.binding.held_calls):
-            self.emit(Refuse(held, why or "its gang no longer needs it"))
+            self.emit(Refuse(held, why or "the pod's gang no longer needs this binding"))
             workload.binding.stop_holding(held)

@@ -47,7 +47,7 @@ class Permit:
 
     def reason(self, gang: GangName) -> str:
         workload = self.manager.workloads.get(gang)
-        return f"it waits for its gang {quote(gang.name)}" + (
+        return f"the pod waits for its gang {quote(gang.name)}" + (
             f": {workload.message}" if workload and workload.message else ""
         )
 
@@ -77,7 +77,9 @@ class Permit:
         if intended not in offered:
             workload.retries.reject(pod, intended)
         self._fail(
-            workload, "MemberRefused", f"{pod.name} cannot go to {intended} after all, and fits nowhere else"
+            workload,
+            "MemberRefused",
+            f"{pod.name} cannot use its reserved node {intended}, and fits no other",
         )
         return Verdict(refusal=workload.message)
 
@@ -106,14 +108,14 @@ class Permit:
         left = [pod for pod in workload.pods if pod.uid in ready]
         if missing := [pod for pod in left if pod.uid not in workload.binding.held_calls]:
             if manager.now >= workload.deadline:
-                late = f"{len(missing)} of its {len(workload.pods)} pods, such as {missing[0].name}"
+                late = f"{len(missing)} of the {len(workload.pods)} pods, such as {missing[0].name}"
                 self._fail(
                     workload,
                     "GangTimedOut",
-                    f"kube-scheduler did not pass {late}, in {manager.timeout(workload):g} s",
+                    f"kube-scheduler did not schedule {late}, within {manager.timeout(workload):g} s",
                 )
         elif len(left) < (manager.cache.gangs.missing_members(workload.gang, workload.binding.assumed) or 0):
-            self._fail(workload, "GangChanged", "it now needs more pods than have room")
+            self._fail(workload, "GangChanged", "the gang needs more pods than have reservations")
         else:
             self._bind(workload, left)
 
@@ -124,12 +126,14 @@ class Permit:
             found for pod in pods if (found := manager.cache.confirm(pod.uid, manager.now + BOUND_SECONDS))
         ]
         if len(planned) < len(pods):
-            self._fail(workload, "PlanStale", "a node gave some of its room to another pod")
+            self._fail(workload, "PlanStale", "a node allocated some of the reserved capacity to another pod")
             return
         if not workload.binding.is_partial:
             manager.mark_partially_bound(workload)
         workload.binding.stop_holding(pod.uid for pod in pods)
-        manager.move(workload, State.BINDING, "Binding", "it is being bound", workload.deadline - manager.now)
+        manager.move(
+            workload, State.BINDING, "Binding", "the gang is being bound", workload.deadline - manager.now
+        )
         manager.emit(bind_effect(workload.gang, planned))
 
     def on_bound(self, gang: GangName, written: Collection[PodUid], error: str) -> None:
@@ -142,7 +146,7 @@ class Permit:
                     workload,
                     State.RESERVED,
                     "BindFailed",
-                    f"not all were bound: {error}",
+                    f"not all pods were bound: {error}",
                     workload.deadline - manager.now,
                 )
             else:
@@ -151,7 +155,7 @@ class Permit:
                 manager.record_event(
                     workload,
                     "GangScheduled",
-                    f"its {len(workload.pods)} pods were bound together",
+                    f"the gang's {len(workload.pods)} pods were bound together",
                     warning=False,
                 )
             manager.mark_dirty(gang)
@@ -159,6 +163,6 @@ class Permit:
     def _fail(self, workload: Workload, reason: str, cause: str) -> None:
         backoff = workload.retries.note_failure(self.manager.now, retry_at_once=workload.binding.is_partial)
         self.manager.stats.failures[reason] += 1
-        message = f"{cause}. Its room was freed, and it will be tried again"
+        message = f"{cause}. The gang's reservations were released, and it will be tried again"
         self.manager.move(workload, State.BACKOFF, reason, message, backoff)
         self.manager.record_event(workload, reason, message)

@@ -68,7 +68,13 @@ class PlannerRequests:
             return False
         ticket = f"{manager.now:.6f}-{workload.number}"
         workload.planner, self._requests[workload] = planner, _Request(ticket, is_resent)
-        manager.move(workload, State.DISPATCHED, "Planning", f"the planner {planner} has it", ANSWER_SECONDS)
+        manager.move(
+            workload,
+            State.DISPATCHED,
+            "Planning",
+            f"the planner {planner} is working out a placement",
+            ANSWER_SECONDS,
+        )
         for pod in workload.pods:
             manager.shares.add(pod)
         manager.emit(RequestPlan(planner, ticket, workload.pods))

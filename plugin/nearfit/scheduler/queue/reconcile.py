@@ -37,7 +37,12 @@ def _reconcile_pod(manager: QueueManager, uid: PodUid) -> None:
             manager.move(workload, State.PENDING)
         workload.waiting = [pod]
         if gates := _other_gates(pod):
-            manager.move(workload, State.PENDING, "WaitingForGate", f"it also has the gate {quote(gates[0])}")
+            manager.move(
+                workload,
+                State.PENDING,
+                "WaitingForGate",
+                f"the pod also has the scheduling gate {quote(gates[0])}",
+            )
         else:
             _enqueue(manager, workload, 1)
 
@@ -145,7 +150,7 @@ def _check_members(manager: QueueManager, workload: Workload) -> None:
     if gone := [
         pod for pod in workload.pods if pod.uid not in members and pod.uid not in workload.binding.assumed
     ]:
-        message = f"its member {quote(gone[0].name)} went before the gang had started"
+        message = f"the member {quote(gone[0].name)} was deleted before the gang had started"
         manager.record_event(workload, "MemberDeleted", message)
         manager.move(workload, State.PENDING, "MemberDeleted", message)
 
@@ -173,8 +178,8 @@ def _evict(manager: QueueManager, workload: Workload, bound: list[Pod], marked: 
     if workload.binding.is_partial:
         reason, cause = "RolledBack", "the rest could not be bound"
     else:
-        reason, cause = "GangEnded", "it cannot stay whole"
-    message = f"its bound pods are being evicted, since {cause}"
+        reason, cause = "GangEnded", "the gang cannot keep its minMember pods"
+    message = f"the gang's bound pods are being evicted, because {cause}"
     # If the gang is already marked, the process that marked it is most likely still evicting it.
     if not marked or workload.state is State.EVICTING:
         manager.emit(Evict(bound, marked[:1] or bound[:1], reason, message))

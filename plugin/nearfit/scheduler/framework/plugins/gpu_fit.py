@@ -13,7 +13,7 @@ from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unresolvab
 
 def refusal_status(refusal: Refusal) -> Status:
     return (
-        unresolvable(f"it can never fit: {refusal.reason}")
+        unresolvable(f"the pod can never fit: {refusal.reason}")
         if refusal.forever
         else unschedulable(refusal.reason)
     )
@@ -22,7 +22,11 @@ def refusal_status(refusal: Refusal) -> Status:
 def why_not(context: CycleContext, info: NodeInfo) -> Status:
     """Gives the reason that the node's own fit rule gives."""
     outcome = info.fit(context.pod, context.request)
-    return refusal_status(outcome) if isinstance(outcome, Refusal) else unresolvable("it is there already")
+    return (
+        refusal_status(outcome)
+        if isinstance(outcome, Refusal)
+        else unresolvable("the pod already has an allocation on the node")
+    )
 
 
 class GpuFit(Filter):

@@ -26,7 +26,7 @@ class GpuModel(Filter):
         return _has_one_of(context, context.pod.models)
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
-        return unresolvable(f"it cannot use {quote(info.model)}")
+        return unresolvable(f"the pod cannot use the GPU model {quote(info.model)}")
 
 
 class SameModel(Filter, Scorer):
@@ -58,7 +58,7 @@ class SameModel(Filter, Scorer):
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
         model = quote(min(context.state[self.name]))
-        return unschedulable(f"its controller's other pods are on {model}, and the node has another model")
+        return unschedulable(f"the controller's other pods are on {model}, and the node has another model")
 
     def pre_score(self, context: CycleContext, feasible: Mask) -> Status:
         return self.pre_filter(context)

@@ -19,4 +19,6 @@ class NodeBooks(Filter):
     if_empty = filter
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
-        return unresolvable(info.node.state_error or "the node has lost its record of a running pod's grant")
+        return unresolvable(
+            info.node.state_error or "the node has lost its record of a running pod's allocation"
+        )

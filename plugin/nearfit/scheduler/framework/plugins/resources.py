@@ -59,4 +59,4 @@ def lacking_resource(pod: Pod, info: NodeInfo) -> str:
     for name, size in pod.other_resources:
         if free.get(name, size) < size:
             return f"needs {size} of {name}; the node has {max(0, free[name])}"
-    return "" if pods else f"the node has its {info.node.most_pods} pods"
+    return "" if pods else f"the node is at its limit of {info.node.most_pods} pods"
