@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from nearfit.scheduler.queue.workload import State
 from tests.support.scheduling import node
 from tests.support.world import World, gated, pod_group
 
@@ -85,6 +86,7 @@ def test_no_pod_is_lost_no_gang_stays_partial_and_every_one_gets_its_turn(seed):
     for _ in range(12):
         world.settle(40, step=2)
         running = world.bound()
+        assert all(workload.state is not State.BINDING for workload in world.manager.workloads.values())
         for name, size in sizes.items():
             # A gang that lost a pod just as it was bound may have to wait for capacity for the replacement.
             assert len(world.bound(name)) in (0, size) or name in deleted

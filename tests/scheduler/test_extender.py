@@ -17,6 +17,7 @@ from tests.support.values import machine
 from tests.support.waiting import eventually
 
 TWO = machine([(8, 0), (8, 1)], {0: 8, 1: 8})
+UNSCHEDULABLE = {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}}
 SOFT = {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}]}}}
 
 
@@ -162,7 +163,9 @@ def test_while_the_api_server_is_away_nothing_is_reserved_and_afterwards_no_dele
     eventually(lambda: scheduler.filter(new, "a") == ["a"])
 
 
-def test_a_preemptor_evicts_once_keeps_its_nomination_and_is_requeued(scheduler, api_server):
+def test_a_preemptor_evicts_once_keeps_its_nomination_and_is_requeued(api_server, start_scheduler):
+    put(api_server, node_object("a", TWO))
+    scheduler = start_scheduler(api_server.env).ready()
     for n in range(2):
         on_gpu = {"nearfit.io/gpu-uuid": f"GPU-{n}"}
         put(api_server, stored_pod(f"p{n}", {MEMORY: 5}, nodeName="a", priority=n, annotations=on_gpu))
@@ -170,8 +173,9 @@ def test_a_preemptor_evicts_once_keeps_its_nomination_and_is_requeued(scheduler,
     eventually(lambda: scheduler.filter(competitor, "a") != ["a"])
     for _ in range(3):
         assert "their capacity is reserved for this pod" in scheduler.filter(high, "a")["a"]
-    put(api_server, high | {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}})
-    eventually(lambda: api_server.events("p0"))
+    # The requeuer goes by priority, so it has passed over the preemptor by the time it requeues the marker.
+    put(api_server, high | UNSCHEDULABLE, stored_pod("marker", {MEMORY: 1}) | UNSCHEDULABLE)
+    eventually(lambda: api_server.events("p0") and api_server.written("marker"))
     assert [found["metadata"]["name"] for found in api_server.written("eviction")] == ["p0"]
     assert not api_server.written("high")
 
@@ -231,11 +235,10 @@ def test_the_scrape_is_openmetrics_on_request(scheduler):
 
 def test_a_pod_that_cannot_be_requeued_does_not_hold_up_others(scheduler, api_server):
     api_server.statuses["first"] = 422
-    status = {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}}
     put(
         api_server,
-        stored_pod("first", {MEMORY: 1}, priority=1) | status,
-        stored_pod("second", {MEMORY: 1}) | status,
+        stored_pod("first", {MEMORY: 1}, priority=1) | UNSCHEDULABLE,
+        stored_pod("second", {MEMORY: 1}) | UNSCHEDULABLE,
     )
     eventually(
         lambda: (
