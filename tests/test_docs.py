@@ -66,3 +66,10 @@ def test_every_page_that_the_code_or_the_chart_names_exists():
         for page in re.findall(r"\bdocs/[\w-]+\.md", path.read_text())
     }
     assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_messages_that_explain_a_wait_are_the_products():
+    table = prose(ROOT / "docs/requests.md").partition("| The message begins |")[2]
+    quoted = re.findall(r"`((?:waiting|can never) [^`]+)`", table)
+    source = "".join(path.read_text() for path in ROOT.glob("plugin/nearfit/**/*.py"))
+    assert quoted and [message for message in quoted if f'"{message}' not in source] == []
