@@ -1,5 +1,6 @@
 """The Ray exporter's /metrics route."""
 
+import gc
 import math
 import time
 from collections.abc import Iterable
@@ -26,6 +27,15 @@ class MetricsRoute:
         self._rendered_at = -math.inf
 
     def __call__(self, request: Request) -> Response:
+        # A scrape makes no reference cycles, but its many objects would set off full garbage collections.
+        # With 10,000 jobs, each of those stops every thread, and so the probes, for 0.2 s.
+        gc.disable()
+        try:
+            return self._respond(request)
+        finally:
+            gc.enable()
+
+    def _respond(self, request: Request) -> Response:
         needs_snapshot = request.received > self._rendered_at
         if needs_snapshot:
             self._snapshot = self._informers.snapshot()

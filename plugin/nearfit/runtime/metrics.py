@@ -43,7 +43,10 @@ class DurationHistogram(prometheus_client.Histogram):
 
 def labels(**pairs: object) -> Labels:
     """Replaces lone surrogates, which names from the file system can hold and UTF-8 cannot encode."""
-    return {name: str(value).encode(errors="replace").decode() for name, value in pairs.items()}
+    return {
+        name: text if (text := str(value)).isascii() else text.encode(errors="replace").decode()
+        for name, value in pairs.items()
+    }
 
 
 def family(
