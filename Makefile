@@ -75,6 +75,7 @@ test-cluster: $(VENV)/.dev lab
 	hack/lab/cluster pytest tests/cluster/test_slices.py tests/cluster/test_restarts.py \
 	  tests/cluster/test_exporter.py tests/cluster/test_ray.py tests/cluster/test_prometheus.py \
 	  tests/cluster/test_tenants.py tests/cluster/test_dra_driver.py tests/cluster/test_kubelet_restarts.py $(ARGS)
+	hack/lab/cluster pytest tests/cluster/test_quota.py $(ARGS)
 	LAB_SHOW_NUMA=1 LAB_TOPOLOGY_POLICY=single-numa-node \
 	  hack/lab/cluster pytest tests/cluster/test_whole_gpus.py $(ARGS)
 	LAB_SHOW_NUMA=1 LAB_KUBELET_CONFIG="$$(cat tests/fixtures/static-managers.yaml)" \
@@ -91,6 +92,7 @@ bench-scheduler: $(VENV)/.dev lab
 
 test-install: $(VENV)/.dev lab
 	hack/lab/build-image
+	hack/lab/cluster pytest tests/cluster/test_quick_start.py $(ARGS)
 	hack/lab/cluster pytest tests/cluster/test_chart.py tests/cluster/test_install.py $(ARGS)
 
 test-upgrade: $(VENV)/.dev $(RELEASE_DIR)/.installed lab

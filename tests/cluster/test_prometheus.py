@@ -116,12 +116,14 @@ def expected_answers(hours, ruled, host_bytes):
             "speech": about(hours * 2.5),
         },
         "# kWh per team in the last day": {"vision": about(0.3 * hours), "speech": about(0.1 * hours)},
-        "# GPU-hours that each pod booked in the last hour, if it used under 5% of them": {
+        "# GPU-hours that each pod was allocated in the last hour, if it used under 5% of them": {
             "idle": about(hours)
         },
-        "# The part of each namespace's booking that it used in the last hour": {"default": about(0.7 / 1.6)},
+        "# The part of each namespace's allocation that it used in the last hour": {
+            "default": about(0.7 / 1.6)
+        },
         "# Bytes by which containers are over their slices": {"hog": 3 * GIB},
-        "# GPU memory used without a grant": {"stray": GIB},
+        "# GPU memory used without an allocation": {"stray": GIB},
         "physical_gpu_device_total_memory_in_bytes": {"0": 80 * GIB, "1": 80 * GIB},
         "physical_gpu_device_memory_usage_in_bytes": {"0": 18.5 * GIB, "1": 1.5 * GIB},
         "physical_gpu_device_core_utilization_rate": {"0": 0.5, "1": 0.2},
