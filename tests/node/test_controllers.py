@@ -97,6 +97,18 @@ def test_events_wait_out_a_failing_server_and_are_dropped_if_forbidden(rig, api)
     assert node.log.read_text().count("allow nearfit to create events") == 1
 
 
+def test_without_retries_an_event_that_fails_holds_up_no_other(api_server, tasks):
+    registry, about = CollectorRegistry(), ObjectRef.node(NODE)
+    recorder = events.EventRecorder(ApiServer(api_server.kubeconfig), registry, retries=False)
+    recorder.start(tasks)
+    api_server.statuses = {"events": 503}
+    recorder.record(about, events.Event("Lost", ""))
+    eventually(lambda: registry.get_sample_value("nearfit_events_dropped_total") == 1)
+    api_server.statuses = {}
+    recorder.record(about, events.Event("Posted", ""))
+    eventually(lambda: reasons(api_server, NODE) == ["Posted"])
+
+
 def test_the_queue_of_events_is_bounded(api_server):
     registry = CollectorRegistry()
     recorder = events.EventRecorder(ApiServer(api_server.kubeconfig), registry)

@@ -142,7 +142,9 @@ def _scheduler_role(shared: _Shared) -> _Role:
     cache, not_ready, clock = informers.cache, informers.not_ready_reason, time.time
 
     # A victim's event must not wait behind the events of a long queue, nor be dropped for them.
-    queue_events, eviction_events = (EventRecorder(server, most_queued=_MOST_QUEUED_EVENTS) for _ in range(2))
+    queue_events, eviction_events = (
+        EventRecorder(server, most_queued=_MOST_QUEUED_EVENTS, retries=False) for _ in range(2)
+    )
     queue_events.start(tasks)
     eviction_events.start(tasks)
     preemptor = Preemptor(settings, cache, informers.budgets, server, eviction_events, clock)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nearfit.model.allocation import ContainerGpu
+from nearfit.model.allocation import ContainerGpu, gpu_share
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names, PodName
 from nearfit.model.state import NodeState
@@ -66,7 +66,7 @@ def charged_once(
 
 
 def _share(gpu: Gpu, memory: int, percent: int) -> float:
-    return min(1, max(memory / max(1, gpu.allocatable), percent / WHOLE_PERCENT))
+    return min(1, gpu_share(memory, percent, max(1, gpu.allocatable)))
 
 
 def from_state(state: NodeState, names: Names) -> GpuAllocations:

@@ -20,11 +20,11 @@ from nearfit.exporter.snapshot import (
 )
 from nearfit.exporter.usage import GpuUse, Usage
 from nearfit.exporter.usage_counters import UsageCounters
-from nearfit.host.gpus import IMPOSSIBLE, GpuSource
+from nearfit.host.gpus import IMPOSSIBLE, GpuSource, Reading
 from nearfit.host.pod_logs import ContainerNameCache
 from nearfit.kube.pods import NodePods
 from nearfit.model.allocation import QRM, SLICES
-from nearfit.model.limits import InForce, Limit, ShareSample
+from nearfit.model.limits import UNLIMITED, InForce, Limit, ShareSample
 from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names
 from nearfit.model.state import NodeState
@@ -54,12 +54,15 @@ class AllocationView(Protocol):
     def warnings(self) -> Iterable[str]: ...
 
 
+def _is_reliable(reading: Reading) -> bool:
+    return reading.processes_reliable and reading.failures.get("process_memory") != IMPOSSIBLE
+
+
 def _is_watched(container: ContainerUsage, allocation: GpuAllocation, use: GpuUse | None) -> bool:
-    """The watchdog checks only slices, and only with a reliable reading."""
+    """`use` is None unless the reading is reliable. The watchdog checks only slices."""
     if allocation.gpu_slice is None or use is None or container.memory_used is None:
         return False
-    is_reliable = use.reading.processes_reliable and use.reading.failures.get("process_memory") != IMPOSSIBLE
-    return is_reliable and (bool(container.processes) or not use.has_hidden_processes)
+    return bool(container.processes) or not use.has_hidden_processes
 
 
 class Collector:
@@ -152,9 +155,10 @@ class Collector:
         if gpu.uuid not in self._counters:
             self._counters[gpu.uuid] = UsageCounters(self._usage.fresh_for)
         self._counters[gpu.uuid].charge(containers, use, names, now)
+        reliable = use if use and _is_reliable(use.reading) else None
         for container in containers:
             if allocation := allocated.get(container.ref):
-                is_measured = _is_watched(container, allocation, use)
+                is_measured = _is_watched(container, allocation, reliable)
                 container.limits = self._limits(container, allocation, use, is_measured)
                 if is_measured:
                     container.overrun = (
@@ -190,7 +194,7 @@ class Collector:
         if allocation.whole:
             return InForce(Limit.DEVICE, Limit.DEVICE)
         if allocation.gpu_slice is None or use is None:
-            return InForce()
+            return UNLIMITED
         all_mps = bool(container.processes) and all(process.mps for process in container.processes)
         return self._view.in_force(ShareSample(allocation.gpu_slice, use.reading.caps, all_mps, is_measured))
 

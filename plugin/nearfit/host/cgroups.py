@@ -35,6 +35,11 @@ class _Controller(CpuSetController, MemoryController):  # type: ignore[misc]
     memory_max = BaseFileInterface("memory.max", readonly=True)
     numa_stat = BaseFileInterface("memory.numa_stat", readonly=True)
 
+    def get_property(self, filename: str) -> str:
+        """cgroupspy's buffered text reader takes twice as long, and we read some 40 files a second."""
+        with open(self.filepath(filename), "rb", buffering=0) as file:
+            return file.readall().decode().strip()
+
 
 class PodCgroup(NamedTuple):
     root: str

@@ -42,9 +42,15 @@ class _Queued(NamedTuple):
 
 class EventRecorder:
     def __init__(
-        self, server: ApiServer, registry: CollectorRegistry | None = None, *, most_queued: int = MOST_QUEUED
+        self,
+        server: ApiServer,
+        registry: CollectorRegistry | None = None,
+        *,
+        most_queued: int = MOST_QUEUED,
+        retries: bool = True,
     ) -> None:
-        self._server = server
+        """Events are posted in order, so with `retries` one that keeps failing holds up all the others."""
+        self._server, self._retries = server, retries
         self._queue: queue.Queue[_Queued | None] = queue.Queue(most_queued)
         self._failure = ""
         self._dropped = Counter(
@@ -87,7 +93,7 @@ class EventRecorder:
             if str(error) != self._failure:
                 log.warning("cannot post events: %s", error)
             self._failure = str(error)
-            if not isinstance(error, Rejected):
+            if self._retries and not isinstance(error, Rejected):
                 return False
             self._dropped.inc()
         else:

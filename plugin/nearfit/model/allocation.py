@@ -57,6 +57,11 @@ class Load(NamedTuple):
 IDLE = Load()
 
 
+def gpu_share(memory: float, percent: float, gpu_size: float) -> float:
+    """How much of a GPU a slice counts as: the larger of its two parts. A size of 0 means unknown."""
+    return max(memory / gpu_size if gpu_size else 0, percent / WHOLE_PERCENT)
+
+
 def group_loads(slices: Mapping[str, Load], concurrency_groups: ConcurrencyGroups) -> Iterator[Load]:
     """What one pod's slices, keyed by container, put on one GPU in each concurrency group."""
     for group in concurrency_groups:

@@ -1,10 +1,11 @@
 """The kinds of limit that hold a container to its slice, and the rule for what counts as an overrun."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
 
 from nearfit.model.allocation import ContainerGpu
 
@@ -22,16 +23,14 @@ class Limit(StrEnum):
     DEVICE = "device"
 
 
-@dataclass(frozen=True, slots=True)
-class InForce:
+class InForce(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+    """Enforcers return constants, because the exporter asks about every container in every second."""
+
     memory: Limit = Limit.NONE
     compute: Limit = Limit.NONE
 
-    @staticmethod
-    @cache
-    def of(memory: Limit, compute: Limit) -> "InForce":
-        """Returns a shared instance, because the exporter asks for every container in every second."""
-        return InForce(memory, compute)
+
+UNLIMITED = InForce()
 
 
 class ShareSample(NamedTuple):

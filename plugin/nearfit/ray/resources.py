@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from nearfit.model import names
-from nearfit.model.allocation import SLICES
+from nearfit.model.allocation import SLICES, gpu_share
 from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT, PodUid
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Metadata, OwnerRef, seconds
@@ -59,7 +59,7 @@ def held_by(pod: RayPod, node: GpuNode | None) -> Resources | None:
     is_unallocated = shares is not None and (pod.gpu_gib or pod.numa_gib) and pod.uid not in shares
     if not pod.node or (is_unallocated and not pod.running):
         return None
-    asked = max(pod.percent / WHOLE_PERCENT, pod.gpu_gib / node.gpu_gib if node and node.gpu_gib else 0)
+    asked = gpu_share(pod.gpu_gib, pod.percent, node.gpu_gib if node else 0)
     whole_gib = pod.whole * node.whole_gib if node else 0
     return Resources(
         (shares or {}).get(pod.uid, asked) + pod.whole, (pod.gpu_gib + whole_gib) * GIB, pod.numa_gib * GIB
@@ -145,7 +145,7 @@ def read_node(raw: msgspec.Raw) -> GpuNode:
     whole = [gpu.allocatable / GIB for gpu in node.state.machine.gpus if gpu.pool is Pool.WHOLE]
     shares = {
         uid: sum(
-            max(load.memory / sizes[gpu], load.percent / WHOLE_PERCENT)
+            gpu_share(load.memory, load.percent, sizes[gpu])
             for gpu, load in allocation.loads.items()
             if gpu in sizes
         )

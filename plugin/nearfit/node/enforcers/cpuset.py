@@ -7,7 +7,7 @@ from nearfit.config.host import HostSettings
 from nearfit.host.cgroups import PodCgroup
 from nearfit.kubelet.manager_state import KubeletManagerState
 from nearfit.model import names
-from nearfit.model.allocation import QRM, Allocation, Owner
+from nearfit.model.allocation import QRM, Allocation
 from nearfit.model.gpu_memory_nodes import cpuless_nodes, gpu_nodes, with_memory
 from nearfit.model.state import NodeState
 from nearfit.model.units import NumaId, PodUid, in_gib, join_ids
@@ -30,7 +30,7 @@ class CpusetPins(Enforcer):
         self._managers = KubeletManagerState(settings.kubelet_dir)
         self._conditions, self._clock = conditions, clock
         self._repair_due = clock()
-        self._turns: list[Owner] = []
+        self._next_turn = 0
 
     def apply(self, allocation: Allocation, state: NodeState, pods: PodSnapshot) -> None:
         if _is_pinned_by_us(allocation):
@@ -43,11 +43,11 @@ class CpusetPins(Enforcer):
         if self._clock() < self._repair_due:
             return
         self._repair_due = self._clock() + _REPAIR_SECONDS
-        live = {a.owner: a for a in state.all_allocations() if _is_pinned_by_us(a) and a.pod in pods.cgroups}
+        live = [a for a in state.all_allocations() if a.pod in pods.cgroups and _is_pinned_by_us(a)]
         # The pods take turns, so that a full node costs no more than a half-empty one.
-        turns = [owner for owner in dict.fromkeys([*self._turns, *live]) if owner in live]
-        self._turns = turns[_PINS_AT_A_TIME:] + turns[:_PINS_AT_A_TIME]
-        for allocation in (live[owner] for owner in turns[:_PINS_AT_A_TIME]):
+        start = self._next_turn if self._next_turn < len(live) else 0
+        self._next_turn = start + _PINS_AT_A_TIME
+        for allocation in live[start : self._next_turn]:
             with self._conditions.noting(("pin", pod := allocation.pod)):
                 if self._pin(allocation, state, pods.cgroups[pod]):
                     log.warning("pinned pod %s to NUMA node %s again", pod, join_ids(allocation.numa))

@@ -10,12 +10,13 @@ from nearfit.host.cgroup_names import container_of
 from nearfit.host.files import list_names
 from nearfit.host.gpus import FAILED, GpuSource
 from nearfit.host.pod_logs import ContainerNameCache
-from nearfit.model.limits import InForce, Limit, ShareSample
+from nearfit.model.limits import UNLIMITED, InForce, Limit, ShareSample
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.manager.pod_snapshot import PodSnapshot
 from nearfit.node.manager.protocols import Enforcer
 
+_CAPPED = InForce(Limit.DRIVER)
 _RELIST_SECONDS = 30
 _DRIVERS_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
@@ -55,10 +56,12 @@ class DriverCap(Enforcer):
         self._cgroups, self._source.wanted_caps, self._inputs = cgroups, wanted, inputs
 
     def in_force(self, sample: ShareSample) -> InForce:
-        share = sample.share
-        cgroups = self._cgroups.get((share.pod, share.container))
-        is_capped = cgroups and all(sample.caps.get(cgroup) == share.memory for cgroup in cgroups)
-        return InForce.of(Limit.DRIVER if is_capped else Limit.NONE, Limit.NONE)
+        share, caps = sample.share, sample.caps
+        cgroups = self._cgroups.get((share.pod, share.container), ())
+        for cgroup in cgroups:
+            if caps.get(cgroup) != share.memory:
+                return UNLIMITED
+        return _CAPPED if cgroups else UNLIMITED
 
     def warnings(self) -> Iterator[str]:
         refused = [

@@ -7,11 +7,12 @@ from pathlib import Path
 from nearfit.host.cdi import Edits
 from nearfit.model.allocation import Allocation, DeviceShare
 from nearfit.model.errors import NearfitError
-from nearfit.model.limits import InForce, Limit, ShareSample
+from nearfit.model.limits import UNLIMITED, InForce, Limit, ShareSample
 from nearfit.model.units import MIB
 from nearfit.node.manager.protocols import Enforcer
 
 _PIPES_INSIDE = "/run/nearfit/mps"
+_MEMORY, _MEMORY_AND_COMPUTE = InForce(Limit.MPS), InForce(Limit.MPS, Limit.MPS)
 
 
 class Mps(Enforcer):
@@ -36,8 +37,8 @@ class Mps(Enforcer):
 
     def in_force(self, sample: ShareSample) -> InForce:
         if not sample.all_mps:
-            return InForce.of(Limit.NONE, Limit.NONE)
-        return InForce.of(Limit.MPS, Limit.MPS if sample.share.percent else Limit.NONE)
+            return UNLIMITED
+        return _MEMORY_AND_COMPUTE if sample.share.percent else _MEMORY
 
     def warnings(self) -> Iterator[str]:
         pipes = self._pipes

@@ -17,12 +17,14 @@ from nearfit.kube.node_events import NodeEvents
 from nearfit.kube.objects import ObjectRef
 from nearfit.kube.pods import NodePods
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.limits import InForce, Limit, OverrunDetector, ShareSample
+from nearfit.model.limits import UNLIMITED, InForce, Limit, OverrunDetector, ShareSample
 from nearfit.model.units import MIB, GpuUuid, PodUid
 from nearfit.node.manager.protocols import Enforcer
 from nearfit.runtime.tasks import TaskRunner
 
 log = logging.getLogger(__name__)
+
+_REPORTED, _EVICTED = InForce(Limit.WATCHDOG), InForce(Limit.EVICTION)
 
 
 class _Overrun(NamedTuple):
@@ -79,11 +81,11 @@ class Watchdog(Enforcer):
 
     def in_force(self, sample: ShareSample) -> InForce:
         if not sample.is_measured:
-            return InForce.of(Limit.NONE, Limit.NONE)
+            return UNLIMITED
         evicts = (
             self._would_evict(sample.share.pod) and not self._refusal and not (self._api and self._api.error)
         )
-        return InForce.of(Limit.EVICTION if evicts else Limit.WATCHDOG, Limit.NONE)
+        return _EVICTED if evicts else _REPORTED
 
     def warnings(self) -> Iterable[str]:
         return [self._refusal]

@@ -9,14 +9,12 @@ from typing import Protocol
 
 from nearfit.host.cdi import Edits
 from nearfit.model.allocation import Allocation, DeviceShare
-from nearfit.model.limits import InForce, ShareSample
+from nearfit.model.limits import UNLIMITED, InForce, ShareSample
 from nearfit.model.machine import Gpu
 from nearfit.model.state import NodeState
 from nearfit.node.manager.pod_snapshot import PodSnapshot
 from nearfit.node.manager.transaction import Transaction
 from nearfit.runtime.tasks import TaskRunner
-
-_UNLIMITED = InForce()
 
 
 class Frontend(Protocol):
@@ -87,7 +85,7 @@ class Enforcer(Protocol):
 
     def in_force(self, sample: ShareSample) -> InForce:
         """Only what was seen to hold. The exporter's thread asks, so this changes nothing."""
-        return _UNLIMITED
+        return UNLIMITED
 
     def warnings(self) -> Iterable[str]:
         return ()

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from nearfit.model import names
-from nearfit.model.units import WHOLE_PERCENT, PodUid
+from nearfit.model.allocation import gpu_share
+from nearfit.model.units import PodUid
 from nearfit.scheduler.cache.cluster import Cache
 from nearfit.scheduler.framework.pods import Pod
 
@@ -22,9 +23,7 @@ class NamespaceShares:
         if self._largest_gpu <= 1 or self._node_count != len(self._cache.nodes):
             self._largest_gpu = int(self._cache.table.largest_gpu.max())
             self._node_count = len(self._cache.nodes)
-        sliced = max(
-            pod.total(names.GPU_MEMORY) / self._largest_gpu, pod.total(names.GPU_PERCENT) / WHOLE_PERCENT
-        )
+        sliced = gpu_share(pod.total(names.GPU_MEMORY), pod.total(names.GPU_PERCENT), self._largest_gpu)
         share = self._counted[pod.uid] = pod.namespace, round(1000 * (sliced + pod.whole_gpus))
         self._on_change(*share)
 
