@@ -2,6 +2,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -39,6 +40,12 @@ def short_dir():
     """pytest's own directories are too long to hold a socket."""
     with tempfile.TemporaryDirectory(prefix="nf", dir="/tmp") as directory:
         yield Path(directory)
+
+
+@pytest.fixture(autouse=True)
+def real_procfs(monkeypatch):
+    """psutil keeps its procfs in a global, which the product points at a test's --proc-root."""
+    monkeypatch.setattr(psutil, "PROCFS_PATH", "/proc")
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ def test_allocate_opens_nothing_but_cgroups(desk, lingering, monkeypatch):
     request = api.AllocateRequest(container_requests=[{"devices_ids": [uuid(0)]}])
     reply = desk.kubelet.plugins[WHOLE].stub.Allocate(request, timeout=1).container_responses[0]
     monkeypatch.undo()
-    ours = [str(path) for path in opened if str(path).startswith(str(desk.host.root))]
+    ours = [path for path in map(os.fsdecode, opened) if path.startswith(str(desk.host.root))]
     assert ours and all(path.startswith(str(desk.host.root / "cgroup")) for path in ours)
     assert len(reply.cdi_devices) == 2
 

@@ -9,7 +9,7 @@ from tests.support.waiting import eventually
 
 def test_stopping_ends_every_kind_of_task_and_cancels_queued_work(tasks):
     release = threading.Event()
-    tasks.start("sleeper", lambda: tasks.sleep(None))
+    tasks.start("sleeper", lambda: tasks.sleep(3600))
     tasks.every("hourly", 3600, list)
     tasks.start_loop("loop", asyncio.Event().wait())
     pool = tasks.pool("pool")

@@ -71,5 +71,7 @@ def run_exporter(settings: NodeSettings, sampling: service.Sampling) -> NoReturn
         len(source.inventory.devices),
         address,
     )
-    tasks.sleep(None)
+    # Python misses a signal that arrives just before a wait begins, until that wait ends.
+    while tasks.sleep(1):
+        pass
     tasks.exit()

@@ -67,8 +67,8 @@ class TaskRunner:
         self.on_stop(lambda: pool.shutdown(wait=False, cancel_futures=True))
         return pool
 
-    def sleep(self, seconds: float | None) -> bool:
-        """Returns False as soon as the runner stops. With None, it waits for that."""
+    def sleep(self, seconds: float) -> bool:
+        """Returns False as soon as the runner stops."""
         return not self._stopping.wait(seconds)
 
     def on_stop(self, callback: Callable[[], object]) -> None:
