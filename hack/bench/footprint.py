@@ -1,11 +1,13 @@
 """What the node costs when it is not answering: its start, its memory and its idle CPU."""
 
+import compileall
 import signal
 import statistics
 import subprocess
 import sys
 import time
 
+import nearfit
 from hack.bench.calls import peer_on
 from hack.bench.common import (
     add_pod,
@@ -56,6 +58,8 @@ def idle_percent(pid, scrape=lambda: None):
 
 def start(library, binary):
     print("Start to registered, with 8 GPUs and an API server")
+    # The libraries have their bytecode, and so does nearfit in its image.
+    compileall.compile_dir(nearfit.__path__[0], quiet=1)
     with with_api(library) as (rig, api):
 
         def ours():

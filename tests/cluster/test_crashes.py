@@ -204,9 +204,11 @@ def test_on_a_bad_disk_new_pods_wait_and_old_ones_restart(lab, short_dir, damage
 def test_it_registers_again_when_its_streams_are_cut(lab):
     steady, pid = start_under_a_pod(lab), lab.node.child.pid
     ours, libc = os.pidfd_open(pid), ctypes.CDLL(None)
-    for found in psutil.Process(pid).net_connections("unix"):
-        with socket.socket(fileno=libc.syscall(PIDFD_GETFD, ours, found.fd, 0)) as copy:
-            if "nearfit-" in found.laddr and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+    # All are copied before any is cut, because the node then closes its other sockets.
+    served = [found for found in psutil.Process(pid).net_connections("unix") if "nearfit-" in found.laddr]
+    for copy in [socket.socket(fileno=libc.syscall(PIDFD_GETFD, ours, found.fd, 0)) for found in served]:
+        with copy:
+            if not copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 copy.shutdown(socket.SHUT_RDWR)
     os.close(ours)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -43,6 +44,8 @@ def running(settings: NodeSettings) -> Iterator[Sampling]:
     tasks.exit_on_signals()
     # A kubelet call must not wait for the GIL behind a busy thread, which by default takes 5 ms a turn.
     sys.setswitchinterval(0.001)
+    # A placement makes a few thousand short-lived objects, and by default each 700 start a collection.
+    gc.set_threshold(10_000)
     # By default glibc gives each thread a heap of its own, which never shrinks.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

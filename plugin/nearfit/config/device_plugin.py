@@ -1,15 +1,14 @@
 """The settings of the device-plugin front end."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
 from nearfit.config.host import GpuSettings, RuntimeSettings
-from nearfit.config.options import Option, directory, one_of
+from nearfit.config.options import Option, directory, one_of, settings_part
 
 
-@dataclass(frozen=True)
+@settings_part
 class DeliverySettings(GpuSettings, RuntimeSettings):
     """How GPUs reach containers."""
 

@@ -1,16 +1,15 @@
 """The settings of the exporter, whether it runs alone or inside `nearfit node`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated
 
 from nearfit.config import values
 from nearfit.config.host import GpuSettings
-from nearfit.config.options import Option, one_of, switch
+from nearfit.config.options import Option, one_of, settings_part, switch
 from nearfit.config.values import Address
 
 
-@dataclass(frozen=True)
+@settings_part
 class ExporterSettings(GpuSettings):
     """These settings say what is exported, where it is served and how the process logs."""
 

@@ -1,16 +1,15 @@
 """The settings for the host's directories, its container runtime and its GPUs."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
-from nearfit.config.options import Option, directory, one_of
+from nearfit.config.options import Option, directory, one_of, settings_part
 from nearfit.config.values import GpuSelection, Reserve
 from nearfit.model.quantities import parse_size
 
 
-@dataclass(frozen=True)
+@settings_part
 class HostSettings:
     """The host's directories."""
 
@@ -47,7 +46,7 @@ class HostSettings:
         return self.device_plugin_dir or self.kubelet_dir / "device-plugins"
 
 
-@dataclass(frozen=True)
+@settings_part
 class RuntimeSettings(HostSettings):
     """How to reach the container runtime."""
 
@@ -59,7 +58,7 @@ class RuntimeSettings(HostSettings):
     ]
 
 
-@dataclass(frozen=True)
+@settings_part
 class HealthSettings(HostSettings):
     """When a GPU counts as unhealthy."""
 
@@ -84,7 +83,7 @@ class HealthSettings(HostSettings):
     ]
 
 
-@dataclass(frozen=True)
+@settings_part
 class GpuSettings(HealthSettings):
     """The inventory of GPUs and NUMA nodes."""
 

@@ -1,15 +1,14 @@
 """The settings of the enforcers that limit GPU use."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
 from nearfit.config.host import HostSettings
-from nearfit.config.options import Option, switch
+from nearfit.config.options import Option, settings_part, switch
 
 
-@dataclass(frozen=True)
+@settings_part
 class LimitSettings(HostSettings):
     """The settings of the driver's cap, the watchdog and MPS."""
 

@@ -9,11 +9,11 @@ from nearfit.config.device_plugin import DeliverySettings
 from nearfit.config.exporter import ExporterSettings
 from nearfit.config.host import HostSettings
 from nearfit.config.limits import LimitSettings
-from nearfit.config.options import Option, load, options_of, switch
+from nearfit.config.options import Option, load, options_of, settings_part, switch
 from nearfit.config.qrm import QrmSettings
 
 
-@dataclass(frozen=True)
+@settings_part
 class ManagerSettings(HostSettings):
     """The settings of the resource manager."""
 
@@ -28,7 +28,7 @@ class ManagerSettings(HostSettings):
     ]
 
 
-@dataclass(frozen=True)
+@settings_part
 class ControllerSettings:
     """What the node writes to the API server."""
 

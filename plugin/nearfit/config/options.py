@@ -1,9 +1,9 @@
 """How a setting is declared, and how flags, variables and the config file become its value."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NamedTuple, TypeVar, get_args
+from typing import NamedTuple, TypeVar, dataclass_transform, get_args
 
 from nearfit.config import values
 from nearfit.model.errors import NearfitError, closest, quote
@@ -30,6 +30,12 @@ def one_of(*words: str, help: str) -> Option:
 
 def switch(default: str, help: str) -> Option:
     return Option(default, SWITCH, values.switch, help)
+
+
+@dataclass_transform(frozen_default=True)
+def settings_part(kind: type[_Settings]) -> type[_Settings]:
+    """For a class that only lends its fields to others. Generating methods for it would slow each start."""
+    return dataclass(frozen=True, init=False, repr=False, eq=False)(kind)
 
 
 def options_of(kind: type) -> Mapping[str, Option]:

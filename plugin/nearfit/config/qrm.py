@@ -1,16 +1,15 @@
 """The settings of the QRM front end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from nearfit.config import values
 from nearfit.config.host import HostSettings
-from nearfit.config.options import Option, switch
+from nearfit.config.options import Option, settings_part, switch
 
 
-@dataclass(frozen=True)
+@settings_part
 class QrmSettings(HostSettings):
     """These settings are named after Katalyst's flags."""
 

@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from nearfit.formats import checkpoint_qrm
-from nearfit.formats.owners import owner_key, parse_owner
+from nearfit.formats.owners import PLAIN_SOURCES, owner_key, parse_owner
 from nearfit.model.allocation import QRM, Allocation, DeviceShare, Owner
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
@@ -97,8 +97,12 @@ class _File(msgspec.Struct, omit_defaults=True):
 
 def encode(state: NodeState) -> bytes:
     # A pod with both whole GPUs and slices has one record, which is that of its slices.
-    sources = (found for source, found in reversed(list(state.allocations.items())) if source != QRM)
-    owned = {owner_key(found.source, uid): found for some in sources for uid, found in some.items()}
+    owned: dict[Any, Allocation] = {}
+    for source, found in reversed(list(state.allocations.items())):
+        if source != QRM:
+            owned |= (
+                found if source in PLAIN_SOURCES else {owner_key(source, uid): a for uid, a in found.items()}
+            )
     pods = {key: _Pod(found.boot_id, found.sorted_groups) for key, found in owned.items()}
     file = _File(
         FORMAT,
@@ -130,7 +134,8 @@ def _numa_records(state: NodeState, owned: Mapping[str, Allocation]) -> list[_Nu
 def _gpu_records(state: NodeState) -> list[_Gpu]:
     grants = defaultdict[GpuUuid, list[_Grant]](list, {uuid: [] for uuid in state.machine.gpu})
     for source, pod, container, uuid, memory, percent, whole in state.container_gpus():
-        grants[uuid].append(_Grant(owner_key(source, pod), container, memory, percent, whole))
+        key = pod if source in PLAIN_SOURCES else owner_key(source, pod)
+        grants[uuid].append(_Grant(key, container, memory, percent, whole))
     gpus = (state.machine.gpu.get(uuid) or Gpu(uuid, -1, None, 0, pool=Pool.NONE) for uuid in grants)
     return [
         _Gpu(

@@ -6,9 +6,11 @@ It keeps the first three sources apart by where it puts them. Any other source g
 from nearfit.model.allocation import SLICES, WHOLE_GPUS, Owner, Source
 from nearfit.model.units import PodUid
 
+PLAIN_SOURCES = (SLICES, WHOLE_GPUS)
+
 
 def owner_key(source: Source, uid: PodUid) -> str:
-    return uid if source in (SLICES, WHOLE_GPUS) else f"{source}/{uid}"
+    return uid if source in PLAIN_SOURCES else f"{source}/{uid}"
 
 
 def parse_owner(key: str, *, whole: bool = False) -> Owner:

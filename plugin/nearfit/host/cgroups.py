@@ -267,7 +267,8 @@ class Cgroups:
         while parents:
             parent = parents.pop()
             listing[parent] = names = list_names(self._path(parent))
-            parents += [f"{parent}/{name}" for name in names if name.endswith(_QOS_ENDINGS)]
+            if parent in self._tops:
+                parents += [f"{parent}/{name}" for name in names if name.endswith(_QOS_ENDINGS)]
         if listing != self._listing:
             self._listing, known = listing, self._by_name
             self._by_name = {

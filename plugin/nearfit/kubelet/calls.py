@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from grpc import StatusCode
@@ -25,13 +26,13 @@ class KubeletMetrics:
     """One for the process, shared by all of its resources."""
 
     def __init__(self, registry: CollectorRegistry | None = None) -> None:
-        self.calls = Counter(
+        self._calls = Counter(
             "nearfit_kubelet_calls",
             "The kubelet's calls, by gRPC status.",
             ["resource", "method", "code"],
             registry=registry,
         )
-        self.call_times = DurationHistogram(
+        self._call_times = DurationHistogram(
             "nearfit_kubelet_call_duration_seconds",
             "How long each of the kubelet's calls took to answer.",
             ["resource", "method"],
@@ -49,6 +50,11 @@ class KubeletMetrics:
             ["resource"],
             registry=registry,
         )
+        # Looking a series up by its labels takes longer than updating it.
+        self.of_call = cache(self._of_call)
+
+    def _of_call(self, resource: str, method: str, code: StatusCode) -> tuple[Counter, DurationHistogram]:
+        return self._calls.labels(resource, method, code.name), self._call_times.labels(resource, method)
 
 
 class Metered:
@@ -77,10 +83,9 @@ def call(
             code = self.codes.get(type(error), StatusCode.FAILED_PRECONDITION)
             await context.abort(code, f"nearfit: {error}")
         finally:
-            self.metrics.calls.labels(self.resource, method.__name__, code.name).inc()
-            self.metrics.call_times.labels(self.resource, method.__name__).observe(
-                time.perf_counter() - began
-            )
+            count, durations = self.metrics.of_call(self.resource, method.__name__, code)
+            count.inc()
+            durations.observe(time.perf_counter() - began)
         return reply
 
     return answer

@@ -128,10 +128,9 @@ class DeviceCheckpoint:
 
     def holders(self, resource: str, ids: frozenset[str]) -> list[tuple[PodUid, str]]:
         one = next(iter(ids), None)
-        likely = (
-            e for e in self._data.entries or () for some in (e.ids_by_numa or {}).values() if one in some
-        )
-        return [(e.pod, e.container) for e in likely if e.resource == resource and e.ids == ids]
+        entries = [e for e in self._data.entries or () if e.resource == resource]
+        likely = (e for e in entries for some in (e.ids_by_numa or {}).values() if one in some)
+        return [(e.pod, e.container) for e in likely if e.ids == ids]
 
 
 def device_checkpoint_file(plugins_dir: Path) -> ParsedFile[DeviceCheckpoint]:

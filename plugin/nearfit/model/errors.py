@@ -1,6 +1,5 @@
 """Errors that a user can fix, and how the user's own text appears in a message."""
 
-import difflib
 from collections.abc import Iterable
 
 _LONGEST_QUOTE = 80
@@ -21,5 +20,7 @@ def quote(text: str) -> str:
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word of which `word` is probably a misspelling."""
+    import difflib
+
     matches = difflib.get_close_matches(word[:_LONGEST_QUOTE].lower(), list(known), 1, cutoff)
     return matches[0] if matches else None

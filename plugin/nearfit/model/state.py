@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
-from nearfit.model.allocation import IDLE, SLICES, Allocation, ContainerGpu, Load, Source
+from nearfit.model.allocation import IDLE, QRM, SLICES, Allocation, ContainerGpu, Load, Source
 from nearfit.model.machine import Machine
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, NumaId, PodUid, in_gib
 
@@ -137,16 +137,14 @@ class NodeState:
     @cached_property
     def numa_free(self) -> Mapping[NumaId, int]:
         free = {node.id: max(0, node.allocatable - self.numa_assigned[node.id]) for node in self.machine.numa}
-        exclusive = {node for found in self.all_allocations() if found.exclusive_numa for node in found.numa}
+        exclusive = {node for found in self.of(QRM).values() if found.exclusive_numa for node in found.numa}
         return {node: 0 if node in exclusive else size for node, size in free.items()}
 
     def container_gpus(self) -> Iterator[ContainerGpu]:
-        for allocation in self.all_allocations():
-            if allocation.whole_gpus:
-                for held in allocation.container_gpus:
-                    yield held._replace(memory=self._size(held.gpu)) if held.whole else held
-            else:
-                yield from allocation.container_gpus
+        every = chain.from_iterable([allocation.container_gpus for allocation in self.all_allocations()])
+        if not self.held_whole:
+            return every
+        return (held._replace(memory=self._size(held.gpu)) if held.whole else held for held in every)
 
     def overcommitments(self) -> Iterator[str]:
         """Warnings about places that hold more than they now have, as when memory shrinks over a reboot."""

@@ -37,16 +37,17 @@ class StateEvents(Observer):
     def _of_allocations(self, source: Source, before: Allocations, state: NodeState) -> None:
         now, through = state.of(source), "" if source == SLICES else f" through {source}"
         reason = "MemoryBound" if source == QRM else "Placed"
-        for pod, old in before.items():
-            if (new := now.get(pod)) is not old and _holdings(old) and not _holdings(new):
+        changed = [pod for pod, new in now.items() if new is not before.get(pod)]
+        for pod in (*(before.keys() - now.keys()), *changed):
+            if _holdings(before.get(pod)) and not _holdings(now.get(pod)):
                 log.info(
                     "released the allocation of pod %s%s",
                     pod,
                     through,
                     extra={"event": "Released", "pod_uid": pod},
                 )
-        for pod, new in now.items():
-            if new is not before.get(pod) and _holdings(new) not in (None, _holdings(before.get(pod))):
+        for pod in changed:
+            if _holdings(new := now[pod]) not in (None, _holdings(before.get(pod))):
                 text = _describe(new, state.machine) + through
                 log.info("pod %s is allocated %s", pod, text, extra={"event": reason, "pod_uid": pod})
                 self._post(pod, Event(reason, f"Allocated {text}", warning=False))
