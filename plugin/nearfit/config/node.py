@@ -45,6 +45,10 @@ class ControllerSettings:
     publish_books: Annotated[
         bool, switch("true", "Publish the GPUs and their allocations on the Node object, for the scheduler.")
     ]
+    node_status: Annotated[
+        bool,
+        switch("true", "Set the node's GPU health condition, and lower its allocatable counts at once."),
+    ]
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,8 @@ class NodeSettings(
 
 _HELP_ORDER = """
     apis whole-gpus device-list-strategy gpu-backend simulated-gpus unified-gpu-memory reserved-memory
-    api-server reboot-grace placement-timeout node-labels publish-books ignored-xids quiet-period
-    driver-limits overrun-grace evict-overruns mps-pipe-dir mps-shm-dir qrm-socket-dir
+    api-server reboot-grace placement-timeout node-labels publish-books node-status ignored-xids
+    quiet-period driver-limits overrun-grace evict-overruns mps-pipe-dir mps-shm-dir qrm-socket-dir
     qrm-enhancement-defaults qrm-debug-annotations qrm-kept-annotations qrm-kept-labels qrm-knobs
     qrm-memory-migrate qrm-residual-grace katalyst-state skip-memory-state-corruption pod-labels
     dcgm-names sample-interval metrics-address log-level log-format kubelet-dir device-plugin-dir
