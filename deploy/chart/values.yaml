@@ -12,7 +12,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The settings in docs/configuration.md, such as `whole-gpus: [0, 1]`. They decide which RBAC permissions the
+# The settings in docs/configuration.md, such as `whole-gpus: none`. They decide which RBAC permissions the
 # chart creates. Set directories under `host` and the port under `port` instead.
 config:
   log-format: json
@@ -80,7 +80,12 @@ extraVolumeMounts: []
 admissionPolicy:
   # Refuse malformed requests for nearfit's resources, with a message that gives the fix.
   requests: true
-  # Let each nearfit pod patch only its own node, and only nearfit's labels and the nearfit.io/books annotation.
+  # Refuse nearfit.io/gpu-percent without nearfit.io/gpu-memory-gib. Turn this on if your quotas cover only memory.
+  requireGpuMemory: false
+  # Convert HAMi's and KAI's requests as pods are created. This needs the MutatingAdmissionPolicy API; see
+  # docs/converting.md.
+  convert: false
+  # Let each nearfit pod patch only its own node, and only nearfit's labels, annotation and condition.
   nodeWrites: true
 # On `helm uninstall`, a Job removes those labels and that annotation from all nodes. Turn this off if other
 # releases of nearfit remain.

@@ -85,16 +85,16 @@ def test_a_misspelt_value_is_refused_by_name(values):
 @pytest.mark.parametrize(
     ("values", "resources"),
     [
-        ({}, "pods events resourceslices nodes"),
+        ({}, "pods events resourceslices nodes nodes/status"),
         (
             {"config": {"placement-timeout": "10m", "node-labels": False, "publish-books": False}},
-            "pods events resourceslices pods/eviction",
+            "pods events resourceslices nodes nodes/status pods/eviction",
         ),
-        ({"config.node-labels": False}, "pods events resourceslices nodes"),
-        ({"config.evict-overruns": "Yes"}, "pods events resourceslices nodes pods/eviction"),
+        ({"config.node-status": False}, "pods events resourceslices nodes"),
+        ({"config.evict-overruns": "Yes"}, "pods events resourceslices nodes nodes/status pods/eviction"),
         (
             {"config.evict-overruns": "false", "config.placement-timeout": 0},
-            "pods events resourceslices nodes",
+            "pods events resourceslices nodes nodes/status",
         ),
         ({"config.apis": ["qrm"]}, "pods events nodes"),
         ({"config.api-server": "none"}, ""),

@@ -56,6 +56,16 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- end -}}
 {{- end -}}
 
+{{- define "nearfit.servesDevicePlugin" -}}
+{{- if and (eq .Values.mode "node") (contains "device-plugin" (include "nearfit.text" (.Values.config).apis | lower | default "device-plugin")) }}true{{ end -}}
+{{- end -}}
+
+{{- define "nearfit.writesNodeStatus" -}}
+{{- if and (include "nearfit.servesDevicePlugin" .) (include "nearfit.usesApi" .) -}}
+  {{- include "nearfit.isOn" (list (index (.Values.config | default dict) "node-status") "true") -}}
+{{- end -}}
+{{- end -}}
+
 {{/* Variables and not flags, so that `kubectl exec ... nearfit` has the same settings. */}}
 {{- define "nearfit.env" -}}
 {{- range $key, $value := . }}

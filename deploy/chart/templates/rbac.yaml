@@ -20,11 +20,16 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- if eq .Values.mode "node" }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  {{- if contains "device-plugin" (include "nearfit.text" $config.apis | lower | default "device-plugin") }}
+  {{- if include "nearfit.servesDevicePlugin" . }}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   {{- end }}
   {{- if include "nearfit.writesNodes" . }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  {{- else if include "nearfit.servesDevicePlugin" . }}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- end }}
+  {{- if include "nearfit.writesNodeStatus" . }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
   {{- if $evicts }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
