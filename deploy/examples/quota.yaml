@@ -11,7 +11,7 @@ metadata:
 spec:
   hard:
     requests.nearfit.io/gpu-memory-gib: 80
-    # A slice with 100 percent has its GPU to itself, however little memory it requests.
+    # A percent alone takes that share of a GPU's memory too, and 100 percent takes the whole GPU.
     requests.nearfit.io/gpu-percent: 100
     requests.nvidia.com/gpu: 0
     requests.nearfit.io/numa-memory-gib: 128
@@ -31,8 +31,8 @@ spec:
     - expression: >-
         object.spec.?initContainers.orValue([]).all(c,
           c.?restartPolicy.orValue('') == 'Always'
-          || !quantity(string(dyn(c).?resources.?limits[?'nearfit.io/gpu-memory-gib'].orValue('0')))
-            .isGreaterThan(quantity('0')))
+          || ['nearfit.io/gpu-memory-gib', 'nearfit.io/gpu-percent'].all(name,
+            !quantity(string(dyn(c).?resources.?limits[?name].orValue('0'))).isGreaterThan(quantity('0'))))
       message: >-
         an init container requests a GPU slice, which this namespace's quota cannot count.
         Move the request to a regular container or a sidecar.

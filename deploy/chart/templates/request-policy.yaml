@@ -5,6 +5,9 @@
 dyn([quantity(string(c.resources.limits[?'{{ . }}'].orValue('0'))).asApproximateFloat()].map(x, int(x > 1e18 ? 1e18 : x))[0])
 {{- end -}}
 
+{{- if and .Values.admissionPolicy.requireGpuMemory (not .Values.admissionPolicy.requests) }}
+  {{- fail "admissionPolicy.requireGpuMemory is a rule of the policy that admissionPolicy.requests installs. Set both to true." }}
+{{- end }}
 {{- if and .Values.admissionPolicy.requests (eq .Values.mode "node") }}
 {{- $name := print (include "nearfit.name" .) "-requests" -}}
 # The same rules as the node's, which a test holds them to.
@@ -16,7 +19,8 @@ metadata:
     {{- include "nearfit.labels" . | nindent 4 }}
 spec:
   # The node checks again, so a fault in this policy need not stop the cluster's pods.
-  failurePolicy: Ignore
+  {{- /* It does not check requireGpuMemory, on which quotas may depend. */}}
+  failurePolicy: {{ .Values.admissionPolicy.requireGpuMemory | default false | ternary "Fail" "Ignore" }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
@@ -66,9 +70,11 @@ spec:
     - name: wrongSlices
       expression: >-
         variables.slices.map(s, [s.count > 0 ? s.count : s.needed].map(gpus,
-          s.memory == 0 ? (s.percent + s.count == 0 ? ''
-            : s.who + (s.percent > 0 ? 'nearfit.io/gpu-percent' : 'nearfit.io/gpu-count')
-              + ' needs nearfit.io/gpu-memory-gib beside it. Add the GiB that it will use.')
+          s.memory + s.percent == 0 ? (s.count == 0 ? ''
+            : s.who + 'nearfit.io/gpu-count needs nearfit.io/gpu-memory-gib beside it, or nearfit.io/gpu-percent. Add one.')
+          {{- if .Values.admissionPolicy.requireGpuMemory }}
+          : s.memory == 0 ? s.who + 'nearfit.io/gpu-percent needs nearfit.io/gpu-memory-gib beside it. Add the GiB that it will use.'
+          {{- end }}
           : s.whole > 0 ? s.who + 'it asks for both a slice and nvidia.com/gpu. Keep one of them.'
           : gpus < s.needed ? s.who + 'nearfit.io/gpu-percent: ' + string(s.percent) + ' needs ' + string(s.needed)
             + ' GPUs, but nearfit.io/gpu-count is ' + string(gpus) + '. Raise the count or lower the percent.'

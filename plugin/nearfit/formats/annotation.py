@@ -30,6 +30,8 @@ class _Gpu(msgspec.Struct, omit_defaults=True):
     pool: Pool = Pool.SLICES
     unavailable: str = ""
     links: list[_Small] = []
+    auto: bool = False
+    """Its pool is written as `slices`, which is all that an older scheduler can use it for."""
 
 
 class _Numa(msgspec.Struct, omit_defaults=True):
@@ -92,9 +94,10 @@ def encode(state: NodeState, now: float) -> str:
             g.allocatable,
             g.numa,
             g.name,
-            g.pool,
+            Pool.SLICES if g.pool is Pool.AUTO else g.pool,
             g.unavailable,
             _links_from(machine, g.uuid),
+            g.pool is Pool.AUTO and not state.whole_contested,
         )
         for g in machine.gpus
     ]
@@ -167,7 +170,16 @@ def _machine(found: _Machine) -> Machine:
         raise NearfitError(f"its {BOOKS} annotation is malformed: a GPU or a NUMA node is listed twice")
     return Machine(
         tuple(
-            Gpu(g.uuid, g.index, g.allocatable, g.allocatable, g.numa, g.pool, g.name, cordoned=g.unavailable)
+            Gpu(
+                g.uuid,
+                g.index,
+                g.allocatable,
+                g.allocatable,
+                g.numa,
+                Pool.AUTO if g.auto else g.pool,
+                g.name,
+                cordoned=g.unavailable,
+            )
             for g in found.gpus
         ),
         # A node with CPUs stays local to its GPUs even if all its memory is reserved, hence the extra byte.

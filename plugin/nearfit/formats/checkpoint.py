@@ -64,6 +64,8 @@ class _Gpu(msgspec.Struct, omit_defaults=True):
     withheld: str
     grants: list[_Grant]
     incident: str = ""
+    auto: bool = False
+    """Its pool is written as `slices`, because an older release knows no other name for it."""
 
 
 class _Pod(msgspec.Struct, gc=False):
@@ -143,13 +145,14 @@ def _gpu_records(state: NodeState) -> list[_Gpu]:
             g.index,
             g.name,
             g.numa,
-            g.pool,
+            Pool.SLICES if g.pool is Pool.AUTO else g.pool,
             g.memory,
             g.allocatable,
             g.fault,
             g.cordoned,
             grants[g.uuid],
             g.incident,
+            g.pool is Pool.AUTO,
         )
         for g in gpus
     ]
@@ -217,7 +220,7 @@ def _machine(file: _File) -> Machine:
             g.memory,
             g.allocatable,
             g.numa,
-            g.pool,
+            Pool.AUTO if g.auto else g.pool,
             g.name,
             None,
             g.fault,

@@ -105,7 +105,7 @@ def report(
             assigned_percent=state.allocated(gpu.uuid).percent,
             healthy=not gpu.fault,
             name=gpu.name,
-            pool=gpu.pool.value,
+            pool=state.pool(gpu).value,
             memory_numa=machine.local_node[gpu.uuid],
             local=machine.is_local(gpu),
             unavailable=gpu.unavailable,

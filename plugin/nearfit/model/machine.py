@@ -17,6 +17,8 @@ class Pool(StrEnum):
     SLICES = "slices"
     WHOLE = "whole"
     NONE = "none"
+    AUTO = "auto"
+    """While it is idle, it serves whichever request comes first. `NodeState.pool` says how to report it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,14 @@ class Gpu:
     def may_have_memory_node(self) -> bool:
         """NVML cannot name a Grace Hopper's node before R550."""
         return self.memory_node is not None or "GH200" in self.name
+
+    @property
+    def can_be_sliced(self) -> bool:
+        return self.pool is Pool.AUTO or self.pool is Pool.SLICES
+
+    @property
+    def can_be_whole(self) -> bool:
+        return self.pool is Pool.AUTO or self.pool is Pool.WHOLE
 
     @property
     def unavailable(self) -> str:

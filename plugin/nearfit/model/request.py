@@ -10,6 +10,7 @@ from nearfit.model import names
 from nearfit.model.allocation import SLICES, Source
 from nearfit.model.concurrency import ConcurrencyGroups, covering
 from nearfit.model.errors import NearfitError, closest, quote
+from nearfit.model.machine import Gpu
 from nearfit.model.plan import Plan, read_plan
 from nearfit.model.units import GIB, MIB, WHOLE_PERCENT, GpuUuid, NumaId, PodUid
 
@@ -42,8 +43,12 @@ class ContainerRequest:
     container: str
     gpus: int = 0
     gpu_memory: int = 0
+    """With 0 and a percent, the container gets that share of each GPU's memory."""
     percent: int = 0
     host_memory: int = 0
+
+    def memory_on(self, gpu: Gpu) -> int:
+        return self.gpu_memory or max(1, gpu.allocatable // GIB * self.percent // WHOLE_PERCENT) * GIB
 
     @classmethod
     def from_limits(cls, container: str, limits: Mapping[str, int]) -> "ContainerRequest":
@@ -55,10 +60,11 @@ class ContainerRequest:
 
 def _amounts(limits: Mapping[str, int]) -> tuple[int, int, int, int]:
     memory, percent, count, host = (_amount(name, limits.get(name, 0)) for name in names.COUNTED_RESOURCES)
-    if not memory:
-        if percent or count:
-            asked = names.GPU_PERCENT if percent else names.GPU_COUNT
-            raise InvalidRequest(f"{asked} needs {names.GPU_MEMORY} beside it. Add the GiB that it will use.")
+    if not memory and not percent:
+        if count:
+            raise InvalidRequest(
+                f"{names.GPU_COUNT} needs {names.GPU_MEMORY} beside it, or {names.GPU_PERCENT}. Add one."
+            )
         return 0, 0, 0, host * GIB
     if limits.get(names.WHOLE_GPU):
         raise InvalidRequest(f"it asks for both a slice and {names.WHOLE_GPU}. Keep one of them.")

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 
 from nearfit.model.allocation import IDLE, QRM, SLICES, Allocation, ContainerGpu, Load, Source
-from nearfit.model.machine import Machine
+from nearfit.model.machine import Gpu, Machine, Pool
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, NumaId, PodUid, in_gib
 
 Allocations = Mapping[PodUid, Allocation]
@@ -38,6 +38,10 @@ class NodeState:
     """Why each pod cannot start yet on the whole GPUs that the kubelet gave it. It is not stored."""
     unallocated_use: Mapping[GpuUuid, int] = field(default_factory=dict)
     """The GPU memory that is in use beyond all allocations. It is not stored."""
+    promised: Mapping[GpuUuid, str] = field(default_factory=dict)
+    """The GPUs that the kubelet has given whole to pods with no allocation yet, and to whom. Not stored."""
+    whole_contested: bool = False
+    """Another plugin serves nvidia.com/gpu, so nearfit gives out no GPU whole. It is not stored."""
 
     def of(self, source: Source) -> Allocations:
         return self.allocations.get(source, _NONE)
@@ -93,6 +97,20 @@ class NodeState:
     def held_whole(self) -> frozenset[GpuUuid]:
         return frozenset(uuid for allocation in self.all_allocations() for uuid in allocation.whole_gpus)
 
+    def pool(self, gpu: Gpu) -> Pool:
+        """The pool that reports show, which is never `auto`."""
+        if gpu.pool is not Pool.AUTO:
+            return gpu.pool
+        return Pool.WHOLE if gpu.uuid in self.held_whole else Pool.SLICES
+
+    def is_idle(self, uuid: GpuUuid) -> bool:
+        return not (uuid in self.sliced or uuid in self.held_whole or uuid in self.promised)
+
+    def idle_gpus(self) -> list[GpuUuid]:
+        """The GPUs that can be given whole now."""
+        gpus = self.machine.gpus
+        return [g.uuid for g in gpus if g.can_be_whole and not g.unavailable and self.is_idle(g.uuid)]
+
     @property
     def all_waiting(self) -> Mapping[PodUid, str]:
         return {**self.held_back, **self.waiting} if self.held_back else self.waiting
@@ -100,6 +118,8 @@ class NodeState:
     def load(self, uuid: GpuUuid) -> Load:
         """What placement counts as taken."""
         load = self.allocated(uuid)
+        if uuid in self.promised:
+            load = load.plus(Load.of_slice(self._size(uuid), WHOLE_PERCENT))
         return load.plus(Load(self.unallocated_use[uuid])) if uuid in self.unallocated_use else load
 
     def allocated(self, uuid: GpuUuid) -> Load:

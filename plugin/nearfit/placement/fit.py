@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from nearfit.model.allocation import Allocation, Load
-from nearfit.model.machine import Pool
 from nearfit.model.request import PodRequest
 from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, in_gib
@@ -76,7 +75,7 @@ def check_room(state: NodeState, allocation: Allocation) -> Refusal | None:
             return Refusal(
                 f"GPU {uuid} is out of use: {gpu.unavailable if gpu else 'the node does not have it'}"
             )
-        if gpu.pool is not Pool.SLICES:
+        if not gpu.can_be_sliced:
             return Refusal(f"GPU {gpu.index} is for the kubelet to give out whole")
         load = allocation.loads.get(uuid) or Load.of_slice(gpu.allocatable, WHOLE_PERCENT)
         if not others.load(uuid).plus(load).within(gpu.allocatable):

@@ -9,15 +9,22 @@ from nearfit.model.units import GpuUuid
 
 # The kubelet waits for this search with no deadline. Past the limit, the best set so far is the answer.
 _MOST_STEPS = 20_000
+NVLINK = 100
+"""What one NVLink adds to a pair's score, which is more than any PCIe path does."""
 
 
 def pair_score(pcie_level: int | None, nvlinks: int) -> int:
     """From 60 (one board) down to 10 (across sockets) by NVML's PCIe level, plus 100 for each NVLink."""
-    return (0 if pcie_level is None else max(0, 60 - pcie_level)) + 100 * nvlinks
+    return (0 if pcie_level is None else max(0, 60 - pcie_level)) + NVLINK * nvlinks
 
 
 def set_score(links: Links, gpus: Collection[GpuUuid]) -> int:
     return sum(links.get(a, {}).get(b, 0) for a, b in combinations(gpus, 2))
+
+
+def nvlinks(links: Links, gpus: Collection[GpuUuid]) -> int:
+    """How many NVLinks join these GPUs."""
+    return sum(links.get(a, {}).get(b, 0) // NVLINK for a, b in combinations(gpus, 2))
 
 
 def best_set(

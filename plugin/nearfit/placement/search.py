@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple
 
 from nearfit.model.allocation import Allocation, DeviceShare, Load, group_loads, peak
@@ -10,24 +11,28 @@ from nearfit.model.request import ContainerRequest, GpuPolicy, NumaPolicy, PodRe
 from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid
 from nearfit.placement.host_memory import allocate_memory, least_share, remoteness
-from nearfit.placement.links import best_set, set_score
+from nearfit.placement.linked_sets import links_broken, sparing_set
+from nearfit.placement.links import best_set, nvlinks, set_score
 
 # Packing is NP-hard, and it holds up the manager's thread. A pod that needs more tries waits.
 MOST_TRIES = 500
 
-_Score = tuple[float, float]
+_Score = tuple[float, ...]
+_NO_SCORE = (0, 0, 0, 0, 0)
+"""In order: idle GPUs taken, NVLinks broken, the policy's two numbers, and all links broken."""
 
 
 def usable_gpus(state: NodeState, request: PodRequest) -> list[Gpu]:
     return [
         gpu
         for gpu in state.machine.gpus
-        if gpu.pool is Pool.SLICES and not gpu.unavailable and request.options.allows(gpu.uuid)
+        if gpu.can_be_sliced and not gpu.unavailable and request.options.allows(gpu.uuid)
     ]
 
 
 def has_room(state: NodeState, gpu: Gpu, wanted: ContainerRequest) -> bool:
-    return state.load(gpu.uuid).plus(Load.of_slice(wanted.gpu_memory, wanted.percent)).within(gpu.allocatable)
+    added = Load.of_slice(wanted.memory_on(gpu), wanted.percent)
+    return state.load(gpu.uuid).plus(added).within(gpu.allocatable)
 
 
 class Finding(NamedTuple):
@@ -63,7 +68,8 @@ def _best(state: NodeState, request: PodRequest, gpus: list[Gpu], *, strict: boo
     scopes = [*by_node.values()] or [gpus]
     if len(by_node) > 1 and sum(wanted.gpus for wanted in request.slices) > 1:
         scopes.append(gpus)
-    searches = [_Search(state, request, scope, strict) for scope in scopes]
+    idle = [gpu for gpu in state.idle_gpus() if state.machine.gpu[gpu].pool is Pool.AUTO]
+    searches = [_Search(state, request, scope, strict, idle) for scope in scopes]
     if found := [outcome for search in searches if (outcome := search.run())]:
         return Finding(min(found, key=lambda outcome: outcome.cost).allocation)
     return Finding(None, searches[-1].tries > MOST_TRIES)
@@ -93,11 +99,13 @@ class _Search:
     request: PodRequest
     gpus: Sequence[Gpu]
     strict: bool
+    idle: Sequence[GpuUuid]
+    """The GPUs that a slice would take away from jobs that need them whole."""
     tries: int = 0
     own: dict[GpuUuid, dict[str, Load]] = field(default_factory=dict)
 
     def run(self) -> _Outcome | None:
-        return self._extend([], (0, 0)) if self._memory_could_fit() else None
+        return self._extend([], _NO_SCORE) if self._memory_could_fit() else None
 
     def _memory_could_fit(self) -> bool:
         """Even the GPUs with the most memory near them may fall short, and then no search is needed."""
@@ -128,15 +136,16 @@ class _Search:
             if self.tries > MOST_TRIES:
                 break
             before = self.own
-            added = {wanted.container: Load.of_slice(wanted.gpu_memory, wanted.percent)}
+            # A container has one amount for all its GPUs, so the smallest of them sets it.
+            memory = min(wanted.memory_on(self.state.machine.gpu[uuid]) for uuid in chosen)
+            added = {wanted.container: Load.of_slice(memory, wanted.percent)}
             self.own = before | {uuid: before.get(uuid, {}) | added for uuid in chosen}
             in_order = tuple(sorted(chosen, key=lambda uuid: self.state.machine.gpu[uuid].index))
+            total = score
+            for uuid in chosen:
+                total = tuple(map(add, total, ranks[uuid][-len(score) :]))
             outcome = self._extend(
-                [*placed, DeviceShare(wanted.container, in_order, wanted.gpu_memory, wanted.percent)],
-                (
-                    score[0] + sum(ranks[uuid][-2] for uuid in chosen),
-                    score[1] + sum(ranks[uuid][-1] for uuid in chosen),
-                ),
+                [*placed, DeviceShare(wanted.container, in_order, memory, wanted.percent)], total
             )
             self.own = before
             if outcome:
@@ -144,11 +153,12 @@ class _Search:
         return None
 
     def _rank(self, gpu: Gpu, wanted: ContainerRequest) -> tuple[float, ...] | None:
-        """Lower is better. The last two numbers are the policy's score. None if the slice does not fit."""
+        """Lower is better. The last numbers are its score. None if the slice does not fit."""
         if (plan := self.request.options.plan) and gpu.uuid not in plan.gpus.get(wanted.container, ()):
             return None
         others, mine = self.state.load(gpu.uuid), self.own.get(gpu.uuid, {})
-        with_ask = mine | {wanted.container: Load.of_slice(wanted.gpu_memory, wanted.percent)}
+        memory = wanted.memory_on(gpu)
+        with_ask = mine | {wanted.container: Load.of_slice(memory, wanted.percent)}
         loads = list(group_loads(with_ask, self.request.concurrency_groups))
         if not all(others.plus(load).within(gpu.allocatable) for load in loads):
             return None
@@ -156,11 +166,20 @@ class _Search:
         after = others.plus(peak(loads))
         local_node = self.state.machine.local_node
         new_node = bool(self.own) and all(local_node[uuid] != local_node[gpu.uuid] for uuid in self.own)
-        score: _Score = (gpu.allocatable - after.memory, WHOLE_PERCENT - after.percent)
+        is_idle, left = not mine and gpu.uuid in self.idle, gpu.allocatable - after.memory
+        nvlinks_lost, links_lost = (
+            links_broken(self.state.machine.links, gpu.uuid, self.idle) if is_idle else (0, 0)
+        )
+        score: _Score = (is_idle, nvlinks_lost, left, WHOLE_PERCENT - after.percent, links_lost)
         if self.request.options.gpu_policy is GpuPolicy.SPREAD:
-            score = (max(before.memory / gpu.allocatable, before.percent / WHOLE_PERCENT), -score[0])
-        # The growth of the allocation counts first, so that an init container reuses its pod's room.
-        return (after.memory - before.memory, new_node, self._is_far(gpu.uuid), *score)
+            fullness = max(before.memory / gpu.allocatable, before.percent / WHOLE_PERCENT)
+            score = (0, 0, fullness, -left, links_lost)
+        # Reused memory counts first, so that an init container takes its pod's room.
+        return (after.memory - before.memory - memory, new_node, self._is_far(gpu.uuid), *score)
+
+    @property
+    def _spares_idle_gpus(self) -> bool:
+        return bool(self.idle) and self.request.options.gpu_policy is GpuPolicy.PACK
 
     def _is_far(self, uuid: GpuUuid) -> bool:
         local_node, request = self.state.machine.local_node, self.request
@@ -174,6 +193,9 @@ class _Search:
             return
         if wanted.gpus > 1:
             links = self.state.machine.links
+            if self._spares_idle_gpus:
+                idle = [uuid for uuid in ranked if uuid in self.idle and uuid not in self.own]
+                yield sparing_set(links, [uuid for uuid in ranked if uuid not in idle], idle, wanted.gpus)
             yield best_set(links, ranked, wanted.gpus)
             # The best-linked GPUs may lack host memory: reach for one more NUMA node at a time.
             richest = self._one_per_node(ranked)[: wanted.gpus] if self.request.host_memory else []
@@ -189,6 +211,9 @@ class _Search:
             load, mine = self.state.load(uuid), self.own.get(uuid, {})
             state = (
                 machine.gpu[uuid].allocatable - load.memory,
+                0
+                if all(wanted.gpu_memory for wanted in self.request.slices)
+                else machine.gpu[uuid].allocatable,
                 load.percent,
                 load.tenants > 0,
                 machine.local_node[uuid],
@@ -205,10 +230,15 @@ class _Search:
         allocation = Allocation(
             self.request.pod, tuple(placed), pin, self.request.concurrency_groups, source=self.request.source
         )
+        # Among sets with as many NVLinks, sparing idle GPUs is worth more than a shorter PCIe path.
+        joined = sum(nvlinks(machine.links, held.gpus) for held in placed) if self._spares_idle_gpus else 0
         cost = (
             remoteness(self.state, self.own, pin),
+            -joined,
+            *(score[:2] if any(len(held.gpus) > 1 for held in placed) else ()),
             -sum(set_score(machine.links, held.gpus) for held in placed),
-            sum(load.memory for load in allocation.loads.values()),
+            sum(load.memory for load in allocation.loads.values())
+            - sum(held.memory * len(held.gpus) for held in placed),
             len({machine.local_node[uuid] for uuid in self.own}),
             sum(map(self._is_far, self.own)),
             *score,

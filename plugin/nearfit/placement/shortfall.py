@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nearfit.model import names
 from nearfit.model.errors import quote
-from nearfit.model.machine import Gpu, Pool
+from nearfit.model.machine import Gpu
 from nearfit.model.request import ContainerRequest, NumaPolicy, PodRequest
 from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, in_gib, join_ids
@@ -25,17 +25,19 @@ def shortfall(state: NodeState, request: PodRequest) -> str:
     )
     alone = find_allocation(state, gpus_alone)
     if alone.allocation is None:
-        sizes = " + ".join(
-            f"{in_gib(wanted.gpu_memory)} GiB" + (f" at {wanted.percent}%" if wanted.percent else "")
-            for wanted in request.slices
-            for _ in range(wanted.gpus)
-        )
+        sizes = " + ".join(_size(wanted) for wanted in request.slices for _ in range(wanted.gpus))
         free = ", ".join(
             f"{in_gib(_free_memory(state, gpu))} GiB at {_free_percent(state, gpu)}%" for gpu in gpus
         )
         verdict = "no way was found to fit them" if alone.gave_up else "not"
         return f"its slices fit one by one but {verdict} together: they need {sizes}; the GPUs have {free}"
     return _no_host_memory(state, request, gpus)
+
+
+def _size(wanted: ContainerRequest) -> str:
+    if not wanted.gpu_memory:
+        return f"{wanted.percent}% of a GPU"
+    return f"{in_gib(wanted.gpu_memory)} GiB" + (f" at {wanted.percent}%" if wanted.percent else "")
 
 
 def _free_memory(state: NodeState, gpu: Gpu) -> int:
@@ -50,7 +52,7 @@ def _free_percent(state: NodeState, gpu: Gpu) -> int:
 def _too_few_gpus(state: NodeState, request: PodRequest, wanted: ContainerRequest, gpus: list[Gpu]) -> str:
     if len(gpus) >= wanted.gpus:
         return ""
-    pool = [gpu for gpu in state.machine.gpus if gpu.pool is Pool.SLICES]
+    pool = [gpu for gpu in state.machine.gpus if gpu.can_be_sliced]
     allowed = [gpu for gpu in pool if request.options.allows(gpu.uuid)]
     reason = f"needs {wanted.gpus} GPU{'s' if wanted.gpus > 1 else ''}; the node slices {len(pool)}"
     if len(allowed) < len(pool):
@@ -78,7 +80,13 @@ def _no_room(state: NodeState, wanted: ContainerRequest, gpus: list[Gpu]) -> str
     best = "the best has" if wanted.gpus == 1 else f"the best {wanted.gpus} have"
     roomy = [gpu for gpu in gpus if _free_memory(state, gpu) >= wanted.gpu_memory]
     size = in_gib(wanted.gpu_memory)
-    if len(roomy) < wanted.gpus:
+    if not wanted.gpu_memory:
+        shares = sorted((_free_share(state, gpu) for gpu in gpus), reverse=True)[: wanted.gpus]
+        reason = (
+            f"needs {wanted.percent}% of the compute and memory of {where}; "
+            f"{best} {'%, '.join(map(str, shares))}%{_in_use_unallocated(state, gpus)}"
+        )
+    elif len(roomy) < wanted.gpus:
         free = sorted((_free_memory(state, gpu) for gpu in gpus), reverse=True)[: wanted.gpus]
         reason = f"needs {size} GiB on {where}; {best} {', '.join(map(in_gib, free))}"
         reason += _in_use_unallocated(state, gpus)
@@ -91,7 +99,22 @@ def _no_room(state: NodeState, wanted: ContainerRequest, gpus: list[Gpu]) -> str
         reason = (
             f"needs {wanted.percent}% of {where} with {size} GiB free; {best} {'%, '.join(map(str, shares))}%"
         )
-    return reason + _out_of_use([gpu for gpu in state.machine.gpus if gpu.pool is Pool.SLICES])
+    reason += _taken_whole(state, gpus)
+    return reason + _out_of_use([gpu for gpu in state.machine.gpus if gpu.can_be_sliced])
+
+
+def _free_share(state: NodeState, gpu: Gpu) -> int:
+    """The largest percent that fits the GPU if it is requested alone."""
+    sizes = (ContainerRequest("", 1, percent=percent) for percent in range(WHOLE_PERCENT, 0, -1))
+    return next((wanted.percent for wanted in sizes if has_room(state, gpu, wanted)), 0)
+
+
+def _taken_whole(state: NodeState, gpus: list[Gpu]) -> str:
+    held = [gpu.index for gpu in gpus if gpu.uuid in state.held_whole]
+    notes = [f"GPU {join_ids(held)} is held as {names.WHOLE_GPU}"] if held else []
+    if promised := next((gpu for gpu in gpus if gpu.uuid in state.promised and gpu.index not in held), None):
+        notes.append(f"the kubelet has given GPU {promised.index} whole to {state.promised[promised.uuid]}")
+    return f" ({'; '.join(notes)})" if notes else ""
 
 
 def _no_host_memory(state: NodeState, request: PodRequest, gpus: list[Gpu]) -> str:

@@ -142,18 +142,16 @@ class StateStore:
     def _is_stored(self, state: NodeState) -> bool:
         """A waiter's reason alone is not worth a synced write, and measurements are not stored."""
         old = self._stored
-        return (
-            old is not None
-            and list(old.waiting) == list(state.waiting)
-            and replace(
-                old, waiting=state.waiting, held_back=state.held_back, unallocated_use=state.unallocated_use
-            )
-            == state
-        )
+        return old is not None and _stored_part(old) == _stored_part(state)
 
     def rewrite_if_missing(self) -> None:
         if not self._path.exists():
             self._stored = None
+
+
+def _stored_part(state: NodeState) -> tuple[object, ...]:
+    waiters = list(state.waiting)
+    return state.allocations, waiters, state.machine, state.unaccounted, state.boot_id, state.imported
 
 
 def _without_other_record(state: NodeState) -> tuple[dict[Source, Allocations], str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nearfit.model.allocation import Allocation, Source
 from nearfit.model.request import PodRequest
 from nearfit.model.state import NodeState
-from nearfit.model.units import PodUid
+from nearfit.model.units import GpuUuid, PodUid
 from nearfit.placement.fit import Refusal, check_room, place
 
 
@@ -49,6 +49,14 @@ class Transaction:
     def set_held_back(self, reasons: Mapping[PodUid, str]) -> None:
         if reasons != self.state.held_back:
             self.state = replace(self.state, held_back=reasons)
+
+    def set_promised(self, gpus: Mapping[GpuUuid, str]) -> None:
+        if gpus != self.state.promised:
+            self.state = replace(self.state, promised=gpus)
+
+    def set_whole_contested(self, contested: bool) -> None:
+        if contested != self.state.whole_contested:
+            self.state = replace(self.state, whole_contested=contested)
 
     def set_imported(self, digest: str) -> None:
         self.state = replace(self.state, imported=digest)
