@@ -126,7 +126,7 @@ def test_labels_are_written_only_when_they_differ_and_outlast_a_missing_driver(r
     api.start_node()
     rig.standin.also()
     eventually(lambda: rig.kubelet.healthy(MEMORY))
-    assert sum("labels" in body["metadata"] for _, body in api.writes) == 1
+    assert sum("labels" in body["metadata"] for body in api.written(NODE)) == 1
 
     api.label({})
     eventually(lambda: api.labels == LABELS)
@@ -151,7 +151,7 @@ def test_without_the_right_to_label_it_warns_and_serves(rig, api):
 
 
 def test_opted_out_it_writes_no_label_and_evicts_nobody(api):
-    node = api.start_node(node_labels="false", publish_books="false")
+    node = api.start_node(node_labels="false", publish_books="false", node_status="false")
     api.run("waiter", {MEMORY: 100})
     eventually(lambda: reasons(api, "waiter") == ["WaitingForGrant"])
     node.reconciles(2)

@@ -88,9 +88,34 @@ class ApiServer(ThreadingHTTPServer):
         return self.objects["nodes"][NODE]["metadata"].get("annotations", {})
 
     def label(self, labels, annotations=None):
-        both = {"labels": labels, "annotations": self.annotations | (annotations or {})}
-        kept = {key: {k: v for k, v in some.items() if v is not None} for key, some in both.items()}
-        self.put("nodes", NODE, {"metadata": {"name": NODE, **kept}})
+        with self.lock:
+            both = {"labels": labels, "annotations": self.annotations | (annotations or {})}
+            kept = {key: {k: v for k, v in some.items() if v is not None} for key, some in both.items()}
+            self.put("nodes", NODE, self.objects["nodes"][NODE] | {"metadata": {"name": NODE, **kept}})
+
+    @property
+    def node_status(self):
+        return {"conditions": [], "allocatable": {}} | self.objects["nodes"][NODE].get("status", {})
+
+    def set_node_status(self, **fields):
+        with self.lock:
+            self.put("nodes", NODE, self.objects["nodes"][NODE] | {"status": self.node_status | fields})
+
+    def patch_node_status(self, body, content_type):
+        """Returns False if a JSON patch's test fails. Only a strategic merge keeps the other conditions."""
+        if content_type == "application/json-patch+json":
+            counts = dict(self.node_status["allocatable"])
+            for step in body:
+                resource = step["path"].removeprefix("/status/allocatable/").replace("~1", "/")
+                if step["op"] == "test" and counts.get(resource) != step["value"]:
+                    return False
+                counts[resource] = step["value"]
+            self.set_node_status(allocatable=counts)
+            return True
+        kept = self.node_status["conditions"] if "strategic" in content_type else []
+        merged = {found["type"]: found for found in (*kept, *body["status"]["conditions"])}
+        self.set_node_status(conditions=[found for found in merged.values() if "$patch" not in found])
+        return True
 
     def events(self, name):
         bodies = self.written("events")
@@ -138,6 +163,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == f"/api/v1/nodes/{NODE}/status":
+            self._patch_node_status(body)
+            return
         is_served = self._begin(201)
         if self.word == "eviction":
             self.server.held.add(self.word)
@@ -151,6 +179,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     do_PATCH = do_POST
+
+    def _patch_node_status(self, body):
+        server = self.server
+        with server.lock:
+            status = server.statuses.get("status") or server.statuses.get("*")
+            status = status or (200 if server.patch_node_status(body, self.headers["Content-Type"]) else 422)
+            server.writes.append(("status" if status == 200 else "refused status", body))
+        self.send_response(status)
+        self.end_headers()
 
     def log_message(self, *_):
         pass

@@ -7,7 +7,7 @@ annotations:
 {{- end -}}
 
 {{- /* Not the plugin's own job: it cannot tell an uninstall from an upgrade, in which pods need the labels. */}}
-{{- if and .Values.unlabelOnUninstall (include "nearfit.writesNodes" .) }}
+{{- if and .Values.unlabelOnUninstall (or (include "nearfit.writesNodes" .) (include "nearfit.writesNodeStatus" .)) }}
 {{- $name := print (include "nearfit.name" .) "-unlabel" -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -21,6 +21,7 @@ metadata:
   {{- include "nearfit.hook" (list . 0) | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

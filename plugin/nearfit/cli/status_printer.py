@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nearfit.formats.status import GpuRow, PodRow, Report
+from nearfit.model.cordons import CORDONED
 from nearfit.model.errors import printable
 from nearfit.model.limits import InForce, Limit
 from nearfit.model.units import as_ranges, in_gib
@@ -60,6 +61,8 @@ def bar(part: float, whole: float, blocks: str, width: int = _BAR, colour: str =
 def _state(gpu: GpuRow) -> Text:
     if not gpu.healthy:
         return Text("unhealthy", "red")
+    if gpu.unavailable == CORDONED:
+        return Text(CORDONED, "yellow")
     return Text("withheld", "yellow") if gpu.unavailable else Text(gpu.pool)
 
 

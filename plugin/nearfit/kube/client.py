@@ -20,7 +20,10 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PAGE = 500
 _LARGEST_PAGE = 32 * MIB
 _Item = TypeVar("_Item")
-_MERGE = {"Content-Type": "application/merge-patch+json"}
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
 
 
 class Rejected(NearfitError):
@@ -29,6 +32,10 @@ class Rejected(NearfitError):
 
 class Forbidden(Rejected):
     pass
+
+
+class Unprocessable(Rejected):
+    """The object is invalid, or a test in a JSON patch has failed."""
 
 
 class ApiServer:
@@ -63,10 +70,10 @@ class ApiServer:
             return server
         raise NearfitError("there is no API server to ask. Set KUBECONFIG.")
 
-    def send(self, permission: str, path: str, body: Mapping[str, Any]) -> bool:
+    def send(self, permission: str, path: str, body: object, patch_type: str = MERGE_PATCH) -> bool:
         """`permission` is an RBAC verb and resource. False if the object or its namespace has gone."""
         method = {"patch": "PATCH", "delete": "DELETE"}.get(permission.partition(" ")[0], "POST")
-        headers = _MERGE if method == "PATCH" else {}
+        headers = {"Content-Type": patch_type} if method == "PATCH" else {}
         try:
             with self.request(permission, method, path, json=body, headers=headers) as response:
                 response.read()
@@ -150,9 +157,8 @@ def _failure(permission: str, status: int) -> NearfitError:
     if status == 429 and permission.endswith("eviction"):
         return NearfitError("HTTP 429; a disruption budget may forbid it for now")
     passing = status >= 500 or status in (401, 408, 429)
-    return (NearfitError if passing else NotFound if status == 404 else Rejected)(
-        f"HTTP {status} to {permission}"
-    )
+    kind = NearfitError if passing else {404: NotFound, 422: Unprocessable}.get(status, Rejected)
+    return kind(f"HTTP {status} to {permission}")
 
 
 class _Version(msgspec.Struct, rename="camel"):

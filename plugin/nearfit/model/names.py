@@ -34,6 +34,9 @@ BOUND_WITH = "nearfit.io/bound-with"
 ENDING = "nearfit.io/ending"
 WRITTEN_BY_US = frozenset({PLAN, WOKEN, TICKET, PROPOSAL, BOUND_WITH, ENDING})
 BOOKS = "nearfit.io/books"
+CORDONED_GPUS = "nearfit.io/cordoned-gpus"
+GPUS_HEALTHY = "NearfitGpusHealthy"
+"""The type of the node's condition."""
 
 COUNT_LABEL = "nearfit.io/gpu-count"
 MEMORY_LABEL = "nearfit.io/gpu-memory-gib"

@@ -13,7 +13,10 @@ from nearfit.kube.events import EventRecorder
 from nearfit.kube.node_events import NodeEvents
 from nearfit.kube.pods import NodePods
 from nearfit.kubelet.calls import KubeletMetrics
+from nearfit.node.controllers.cordons import Cordons
 from nearfit.node.controllers.node_publisher import NodePublisher
+from nearfit.node.controllers.node_status import NodeStatus
+from nearfit.node.controllers.node_watch import NodeWatch
 from nearfit.node.controllers.pending_pods import PendingPodEvictor
 from nearfit.node.controllers.state_events import StateEvents
 from nearfit.node.enforcers.cpuset import CpusetPins
@@ -42,7 +45,7 @@ class Node:
     ) -> None:
         self.manager = manager
         self._settings, self._api, self._knobs = settings, api, knobs
-        self._tasks, self._registry = tasks, registry
+        self._tasks, self._registry, self._clock = tasks, registry, clock
         self._metrics = KubeletMetrics(registry)
         self._api_tasks: list[Callable[[TaskRunner], None]] = []
 
@@ -68,18 +71,30 @@ class Node:
         settings, recorder = self._settings, EventRecorder(api.server, self._registry)
         events = NodeEvents(api, recorder)
         self._api_tasks += [api.start, recorder.start]
-        annotation = settings.publish_books and settings.serves_devices
-        if settings.node_labels or annotation:
-            publisher = NodePublisher(
-                api.server, api.node_name, labels=settings.node_labels, annotation=annotation
-            )
-            self.manager.observers.append(publisher)
-            self._api_tasks.append(publisher.start)
+        if settings.node_labels or settings.serves_devices:
+            self._add_node_controllers(NodeWatch(api.server, api.node_name), events)
         if timeout := settings.placement_timeout:
             pending = PendingPodEvictor(timeout, self.manager, api, events, self._registry)
             self.manager.observers.append(pending)
             self._api_tasks.append(pending.evictor.start)
         return events
+
+    def _add_node_controllers(self, watch: NodeWatch, events: NodeEvents) -> None:
+        settings, manager = self._settings, self.manager
+        manager.observers.append(watch)
+        self._api_tasks.append(watch.start)
+        if settings.serves_devices:
+            manager.observers.append(Cordons(watch, manager, events))
+        annotation = settings.publish_books and settings.serves_devices
+        if settings.node_labels or annotation:
+            publisher = NodePublisher(watch, labels=settings.node_labels, annotation=annotation)
+            manager.observers.append(publisher)
+            self._api_tasks.append(publisher.start)
+        if settings.node_status and settings.serves_devices:
+            status = NodeStatus(watch, lambda: manager.hardware, self._clock)
+            manager.observers.append(status)
+            self.device_plugin.server.subscribers.append(status.allocatable.on_device_lists)
+            self._api_tasks.append(status.start)
 
     def start(self) -> None:
         """Reconciles once, and starts the enforcers. The front ends then only need their event loop."""

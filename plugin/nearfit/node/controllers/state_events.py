@@ -5,6 +5,7 @@ import logging
 from nearfit.kube.events import Event
 from nearfit.kube.node_events import NodeEvents
 from nearfit.model.allocation import QRM, SLICES, WHOLE_GPUS, Allocation, Source
+from nearfit.model.cordons import CORDONED
 from nearfit.model.errors import quote
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import Allocations, NodeState
@@ -29,6 +30,7 @@ class StateEvents(Observer):
             self._of_waiters(before, state)
         if state.machine is not before.machine:
             self._of_health(before, state)
+            self._of_cordons(before.machine, state.machine)
 
     def _post(self, pod: PodUid, event: Event) -> None:
         if self._events:
@@ -68,11 +70,24 @@ class StateEvents(Observer):
             event = Event("GpuHealthy", f"{_name(gpu)} is healthy again", warning=False)
             if gpu.fault:
                 event = Event("GpuUnhealthy", f"{_name(gpu)} is unhealthy: {gpu.fault}")
-            log.info("%s", event.message, extra={"event": event.reason, "gpu": gpu.index, "uuid": gpu.uuid})
-            if self._events:
-                self._events.on_node(event)
+            self._post_on_node(gpu, event)
             for pod in {held.pod for held in state.container_gpus() if held.gpu == gpu.uuid}:
                 self._post(pod, event)
+
+    def _of_cordons(self, before: Machine, machine: Machine) -> None:
+        known = {gpu.uuid for gpu in before.gpus if gpu.cordoned == CORDONED}
+        for gpu in machine.gpus:
+            if gpu.cordoned == CORDONED and gpu.uuid not in known:
+                text = f"{_name(gpu)} is cordoned, and takes no new pod"
+                self._post_on_node(gpu, Event("GpuCordoned", text, warning=False))
+            elif gpu.cordoned != CORDONED and gpu.uuid in known:
+                text = f"{_name(gpu)} is no longer cordoned"
+                self._post_on_node(gpu, Event("GpuUncordoned", text, warning=False))
+
+    def _post_on_node(self, gpu: Gpu, event: Event) -> None:
+        log.info("%s", event.message, extra={"event": event.reason, "gpu": gpu.index, "uuid": gpu.uuid})
+        if self._events:
+            self._events.on_node(event)
 
 
 def _holdings(allocation: Allocation | None) -> object:

@@ -14,6 +14,7 @@ from nearfit.host.cgroups import Cgroups
 from nearfit.host.inventory import Inventory
 from nearfit.kube.pods import NodePods
 from nearfit.model.allocation import Allocation, DeviceShare
+from nearfit.model.cordons import CORDONED
 from nearfit.model.limits import InForce, ShareSample, strongest
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import NodeState
@@ -163,9 +164,12 @@ class ResourceManager:
         return state
 
     def _cordoned(self, state: NodeState) -> Machine:
+        # An operator's cordon comes first, because the checkpoint keeps only one reason for each GPU.
+        parts: list[Observer | Frontend] = [*self.observers, *self.frontends]
+
         def cordon(gpu: Gpu) -> Gpu:
-            for frontend in self.frontends:
-                if reason := frontend.cordon_reason(gpu, state):
+            for part in parts:
+                if reason := part.cordon_reason(gpu, state):
                     return replace(gpu, cordoned=reason)
             return gpu
 
@@ -181,7 +185,7 @@ class ResourceManager:
         if over := join_ids(gpu.index for gpu in state.machine.gpus if gpu.uuid in state.unallocated_use):
             yield f"GPU {over} has more memory in use than is allocated. See 'nearfit top'."
         for gpu in state.machine.gpus:
-            if gpu.unavailable:
+            if gpu.unavailable not in ("", CORDONED):
                 yield f"GPU {gpu.index} {'is unhealthy' if gpu.fault else 'is withheld'}: {gpu.unavailable}."
         if self._api and self._api.error:
             yield f"New pods wait, because the API server cannot be reached: {self._api.error}"

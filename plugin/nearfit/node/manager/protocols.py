@@ -98,5 +98,9 @@ class Observer(Protocol):
         """Runs after each commit and each reconciliation."""
         return
 
+    def cordon_reason(self, gpu: Gpu, state: NodeState) -> str:
+        """Why a GPU must take no new allocation, if there is a reason. It hides any front end's reason."""
+        return ""
+
     def warnings(self) -> Iterable[str]:
         return ()

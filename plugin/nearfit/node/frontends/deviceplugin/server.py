@@ -13,6 +13,8 @@ from nearfit.node.frontends.deviceplugin.servicers import Servicer
 class DevicePluginServer:
     def __init__(self, directory: Path, new_servicer: Callable[[str], Servicer]) -> None:
         self.device_lists: Mapping[str, DeviceList] = {}
+        self.subscribers: list[Callable[[Mapping[str, DeviceList]], None]] = []
+        """Each gets the new lists on the thread that publishes them, and must not wait."""
         self._directory, self._new_servicer = directory, new_servicer
         self._endpoints: Mapping[str, Endpoint] = {}
         self._changed = asyncio.Event()
@@ -23,6 +25,8 @@ class DevicePluginServer:
         self.device_lists = device_lists
         if self._loop:
             self._loop.call_soon_threadsafe(self._changed.set)
+        for subscriber in self.subscribers:
+            subscriber(device_lists)
 
     def not_ready(self) -> list[str]:
         endpoints = self._endpoints
