@@ -16,6 +16,9 @@ imagePullSecrets: []
 # chart creates. Set directories under `host` and the port under `port` instead.
 config:
   log-format: json
+# Settings that replace those of `config` on the nodes with the label nearfit.io/config=NAME, such as
+# `inference: {whole-gpus: none}`. Each entry has a DaemonSet of its own; see docs/install.md.
+nodeConfigs: {}
 
 # Paths on the node.
 host:
@@ -61,6 +64,8 @@ resources:
   # The CPU limit is high on purpose. A throttled plugin registers late after a kubelet restart, which fails pods.
   limits: {cpu: 2, memory: 512Mi}
 
+# Under GPU Operator 26.7 or later, add `nvidia.com/gpu.deploy.client: "true"`, so that the Operator stops nearfit
+# before it unloads the driver; see docs/install.md.
 nodeSelector:
   kubernetes.io/os: linux
 # Whatever the affinity, nearfit's pod leaves a node that has the label nearfit.io/paused.
@@ -68,8 +73,11 @@ affinity: {}
 # Pods with slices need the plugin for as long as they run, so the plugin tolerates every taint.
 tolerations:
   - operator: Exists
-# How many nodes are upgraded at once: a number or a percentage.
+# How many nodes of each DaemonSet may be without a ready pod in an upgrade: a number or a percentage.
 maxUnavailable: 1
+# On how many nodes at once the new pod starts beside the old one, which shortens the gap between them: a number or
+# a percentage. It has no effect with hostNetwork or `mode: exporter`; see docs/install.md.
+maxSurge: 0
 
 podLabels: {}
 podAnnotations: {}

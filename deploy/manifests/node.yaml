@@ -52,20 +52,19 @@ metadata:
   name: nearfit
   namespace: nearfit
   labels:
-    app.kubernetes.io/name: nearfit
-    app.kubernetes.io/instance: "nearfit"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/instance: nearfit
+    app.kubernetes.io/name: nearfit
+    app.kubernetes.io/version: 0.1.0
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: nearfit
-      app.kubernetes.io/instance: "nearfit"
       app.kubernetes.io/component: node
+      app.kubernetes.io/instance: nearfit
+      app.kubernetes.io/name: nearfit
   minReadySeconds: 5
   updateStrategy:
     type: RollingUpdate
-    # A new instance is ready only once it serves, which it cannot while the old one does.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     metadata:

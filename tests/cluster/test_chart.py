@@ -19,14 +19,27 @@ from tests.support.waiting import eventually
 CHART = DEPLOY / "chart"
 
 
-def render(values):
+def render_all(values, release="nearfit"):
     pairs = (f"--set-json={key}={json.dumps(value)}" for key, value in values.items())
+    text = helm("template", release, CHART, "--kube-version=1.34.0", "--no-hooks", *pairs)
+    return list(yaml.safe_load_all(text))
+
+
+def render(values):
+    return {found["kind"]: found for found in render_all(values)}
+
+
+def daemon_sets(values, release="nearfit"):
     return {
-        found["kind"]: found
-        for found in yaml.safe_load_all(
-            helm("template", "nearfit", CHART, "--kube-version=1.34.0", "--no-hooks", *pairs)
-        )
+        found["metadata"]["name"]: found
+        for found in render_all(values, release)
+        if found["kind"] == "DaemonSet"
     }
+
+
+def settings_of(daemon_set):
+    [main] = daemon_set["spec"]["template"]["spec"]["containers"]
+    return load_settings({}, {found["name"]: found.get("value", "") for found in main["env"]})
 
 
 def test_the_versions_and_the_plain_manifests_are_current(tmp_path):
@@ -67,15 +80,24 @@ def test_every_setting_can_be_given_and_means_what_it_does_in_a_file():
     assert env["NEARFIT_MPS_PIPE_DIR"] == "/run/$$(mps)"
     assert "/run/$(mps)" in {mount["mountPath"] for mount in main["volumeMounts"]}
     allowed = json.loads((CHART / "values.schema.json").read_text())["properties"]["config"]["properties"]
-    # The chart sets the paths inside the container. These three are paths on the host.
+    # The chart sets the standby and the paths inside the container. These three are paths on the host.
     assert allowed.keys() == {"mps-pipe-dir", "mps-shm-dir", "driver-dir"} | {
-        key for key in OPTIONS if not re.search("-(dirs?|roots?|address|knobs|state)$", key)
+        key
+        for key in OPTIONS
+        if not re.search("-(dirs?|roots?|address|knobs|state)$|standby|daemon-set", key)
     }
 
 
 @pytest.mark.parametrize(
     "values",
-    [{"config.whole-gpu": "all"}, {"mode": "plugin"}, {"podMonitor.enable": True}, {"openshift.scc": "*"}],
+    [
+        {"config.whole-gpu": "all"},
+        {"mode": "plugin"},
+        {"podMonitor.enable": True},
+        {"openshift.scc": "*"},
+        {"nodeConfigs.a.whole-gpu": "all"},
+        {"maxSurge": "101%"},
+    ],
 )
 def test_a_misspelt_value_is_refused_by_name(values):
     with pytest.raises(AssertionError, match=next(iter(values)).rpartition(".")[2]):
@@ -107,6 +129,93 @@ def test_it_has_only_the_rights_that_its_settings_need(values, resources):
     rules = found.get("ClusterRole", {}).get("rules", [])
     assert [name for rule in rules for name in rule["resources"]] == resources.split()
     assert found["DaemonSet"]["spec"]["template"]["spec"]["automountServiceAccountToken"] == bool(resources)
+
+
+def test_an_entry_of_node_configs_replaces_whole_settings_and_gets_its_own_mounts():
+    config = {
+        "reserved-memory": {"0": "4Gi"},
+        "driver-limits": True,
+        "dcgm-names": True,
+        "quiet-period": "9s",
+    }
+    entry = {"reserved-memory": {"1": "2Gi"}, "driver-limits": False, "quiet-period": "", "apis": ["qrm"]}
+
+    found = daemon_sets({"config": config, "nodeConfigs": {"a": entry, "same": {}, "removed": None}})
+
+    assert found.keys() == {"nearfit", "nearfit-config-a", "nearfit-config-same"}
+    base, changed = settings_of(found["nearfit"]), settings_of(found["nearfit-config-a"])
+    assert settings_of(found["nearfit-config-same"]) == base
+    assert (base.reserved_memory.by_node, base.driver_limits, base.quiet_period) == ({0: 4 * GIB}, True, 9)
+    assert (changed.reserved_memory.by_node, changed.driver_limits) == ({1: 2 * GIB}, False)
+    assert (changed.quiet_period, changed.dcgm_names) == (60, True)
+    assert [name for name, daemon_set in found.items() if "/host/qrm" in str(daemon_set)] == [
+        "nearfit-config-a"
+    ]
+
+
+@pytest.mark.parametrize("mode", ["node", "exporter"])
+def test_each_daemon_set_selects_only_its_own_pods_and_the_pod_monitor_selects_all(mode):
+    values = {"mode": mode, "nodeConfigs": {"4090": {}, "true": {}, "x" * 63: {}}, "podMonitor.enabled": True}
+    found = daemon_sets(values, "r" * 53)
+    pods = {name: daemon_set["spec"]["template"]["metadata"]["labels"] for name, daemon_set in found.items()}
+
+    assert len(found) == 4 and dry_run(*found.values()) == ""
+    for name, daemon_set in found.items():
+        selector = daemon_set["spec"]["selector"]["matchLabels"]
+        assert [owner for owner, labels in pods.items() if selector.items() <= labels.items()] == [name]
+    [monitor] = [found["spec"] for found in render_all(values, "r" * 53) if found["kind"] == "PodMonitor"]
+    [rule] = [
+        r for r in monitor["podMetricsEndpoints"][0]["relabelings"] if r.get("targetLabel") == "component"
+    ]
+    for labels in pods.values():
+        assert monitor["selector"]["matchLabels"].items() <= labels.items()
+        assert re.fullmatch(rule["regex"], labels["app.kubernetes.io/component"])[1] == mode
+
+
+def test_the_rights_and_the_node_policy_cover_every_entry_and_only_its_pods_get_a_token():
+    objects = render_all(
+        {"config.api-server": "none", "nodeConfigs.a": {"api-server": "auto", "evict-overruns": True}}
+    )
+
+    [role] = [found for found in objects if found["kind"] == "ClusterRole"]
+    assert "pods/eviction" in str(role["rules"])
+    assert "nearfit-node-writes" in {found["metadata"]["name"] for found in objects}
+    assert {
+        found["metadata"]["name"]: found["spec"]["template"]["spec"]["automountServiceAccountToken"]
+        for found in objects
+        if found["kind"] == "DaemonSet"
+    } == {"nearfit": False, "nearfit-config-a": True}
+
+
+@pytest.mark.parametrize("name", ["A100", "a_b", "-a", "x" * 64])
+def test_an_entry_whose_name_cannot_be_a_label_and_a_daemon_sets_name_is_refused(name):
+    with pytest.raises(AssertionError, match=name):
+        render({"nodeConfigs": {name: {}}})
+
+
+@pytest.mark.parametrize(
+    ("values", "surge"),
+    [
+        ({"maxSurge": 2}, 2),
+        ({"maxSurge": "10%"}, "10%"),
+        ({}, 0),
+        ({"maxSurge": "0%"}, 0),
+        ({"maxSurge": None, "nodeConfigs": None}, 0),
+        ({"maxSurge": 2, "hostNetwork": True}, 0),
+        ({"maxSurge": 2, "mode": "exporter"}, 0),
+    ],
+)
+def test_the_pods_stand_by_exactly_when_the_daemon_set_surges(values, surge):
+    found = render(values | {"maxUnavailable": 3})
+
+    strategy = found["DaemonSet"]["spec"]["updateStrategy"]["rollingUpdate"]
+    assert strategy == {"maxSurge": surge, "maxUnavailable": 0 if surge else 3}
+    settings = settings_of(found["DaemonSet"])
+    assert (settings.standby, settings.daemon_set) == (
+        (True, ("default", "nearfit")) if surge else (False, None)
+    )
+    assert ("Role" in found) == bool(surge)
+    assert dry_run(*found.values()) == ""
 
 
 def test_on_openshift_only_the_daemonset_may_use_the_scc_and_other_pods_name_no_user():

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import urllib.request
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import yaml
 
 from nearfit.kube.client import ApiServer, Forbidden
+from tests.support.chart import IMAGE, OURS, install, load_images, values_for
 from tests.support.cluster import DEPLOY, container, helm, kubectl, pod, refusal
 from tests.support.node import GIB, HOST, MEMORY, samples
 from tests.support.qrm import BOUND, Caller
@@ -21,16 +21,10 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(400)
 
-IMAGE = "lab.test/nearfit"
-OURS = ["--namespace", "nearfit"]
-
 
 @pytest.fixture(scope="module", autouse=True)
 def image(standin_library):
-    ctr = ["ctr", "-n", "k8s.io", "images"]
-    for name in ("nearfit.tar", "kube-scheduler.tar"):
-        subprocess.run([*ctr, "import", "--local", standin_library.parent / name], check=True)
-    subprocess.run([*ctr, "tag", f"{IMAGE}:1", f"{IMAGE}:2"], check=True)
+    load_images(standin_library.parent)
 
 
 @pytest.fixture
@@ -40,22 +34,6 @@ def lab(cluster):
     print(kubectl("get", "pods,events", "--all-namespaces"))
     print(*map(Path.read_text, Path("/var/log/pods").glob("*/nearfit/*")))
     cluster.delete("--all")
-
-
-def install(values, *more):
-    pairs = (f"--set-json={key}={json.dumps(value)}" for key, value in values.items())
-    helm(
-        "upgrade",
-        "--install",
-        "nearfit",
-        DEPLOY / "chart",
-        *OURS,
-        "--create-namespace",
-        "--wait",
-        "--timeout=100s",
-        *pairs,
-        *more,
-    )
 
 
 def plugin(namespace="nearfit", component=None):
@@ -127,12 +105,8 @@ def assert_the_hold_on_gpu_1_lasts_until_it_is_cleared(name):
     eventually(lambda: scrape("gpu_healthy", "gpu", namespace=name) == {"0": 1, "1": 1})
 
 
-def test_it_is_installed_scraped_upgraded_under_a_pod_and_removed(lab, standin_library, tmp_path):
-    values = {
-        "image": {"repository": IMAGE, "tag": "1"},
-        "host.driverRoots": [str(standin_library)],
-        "extraEnv": [{"name": "NVML_STANDIN_FILE", "value": f"/proc/1/root{lab.standin.path}"}],
-    }
+def test_it_is_installed_scraped_upgraded_under_a_pod_and_removed(lab, tmp_path):
+    values = values_for(lab.standin)
     install(values)
 
     lab.wait_for_allocatable({MEMORY: 158})
@@ -162,7 +136,7 @@ def test_it_is_installed_scraped_upgraded_under_a_pod_and_removed(lab, standin_l
         json.loads(line)["level"] == "info" for line in kubectl("logs", *OURS, "ds/nearfit").splitlines()
     )
 
-    install(values | {"image": {"repository": IMAGE, "tag": "2"}, "config.placement-timeout": "3s"})
+    install(values | {"image.tag": "2", "config.placement-timeout": "3s"})
 
     assert plugin()["spec"]["containers"][0]["image"] == f"{IMAGE}:2"
     assert json.loads(inside("nearfit", "status", "-o", "json"))["pins"] == grants

@@ -42,28 +42,60 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- if not (has $word (list "none" "off" "false" "no" "0" "0s")) }}true{{ end -}}
 {{- end -}}
 
-{{- define "nearfit.usesApi" -}}
-{{- $config := .Values.config | default dict -}}
-{{- if or (eq .Values.mode "node") (include "nearfit.text" (index $config "pod-labels")) -}}
-  {{- include "nearfit.isOn" (list (index $config "api-server") "auto") -}}
+{{/*
+Given the root and an empty dict, it fills the dict with the settings of each DaemonSet: `config` under "", and each
+entry of `nodeConfigs` under its name. An entry replaces a setting whole, which Sprig's merges do not do for a map.
+*/}}
+{{- define "nearfit.collectConfigs" -}}
+{{- $values := (first .).Values -}}
+{{- $configs := last . -}}
+{{- range $name, $entry := set ($values.nodeConfigs | default dict | deepCopy) "" dict -}}
+  {{- if kindIs "map" $entry -}}
+    {{- $config := $values.config | default dict | deepCopy -}}
+    {{- range $key, $value := $entry }}{{ $_ := set $config $key $value }}{{ end -}}
+    {{- $_ := set $configs $name $config -}}
+  {{- end -}}
 {{- end -}}
 {{- end -}}
 
-{{- define "nearfit.writesNodes" -}}
-{{- if and (eq .Values.mode "node") (include "nearfit.usesApi" .) -}}
-  {{- $config := .Values.config | default dict -}}
-  {{- or (include "nearfit.isOn" (list (index $config "node-labels") "true")) (include "nearfit.isOn" (list (index $config "publish-books") "true")) -}}
+{{/* Given the root and a name in `nodeConfigs`, or "". */}}
+{{- define "nearfit.daemonSetName" -}}
+{{- include "nearfit.name" (first .) }}{{ with last . }}-config-{{ . }}{{ end -}}
+{{- end -}}
+
+{{/* Given the mode and one DaemonSet's settings: a word for each use that it makes of the API server. */}}
+{{- define "nearfit.apiUses" -}}
+{{- $config := last . -}}
+{{- if not (include "nearfit.isOn" (list (index $config "api-server") "auto")) -}}
+{{- else if eq (first .) "node" -}}
+  pods
+  {{- if or (include "nearfit.isOn" (list (index $config "node-labels") "true")) (include "nearfit.isOn" (list (index $config "publish-books") "true")) }} nodes{{ end -}}
+  {{- if or (include "nearfit.isOn" (list (index $config "evict-overruns") "false")) (include "nearfit.isOn" (list (index $config "placement-timeout") "none")) }} evictions{{ end -}}
+  {{- if contains "device-plugin" (include "nearfit.text" $config.apis | lower | default "device-plugin") }} devices
+    {{- if include "nearfit.isOn" (list (index $config "node-status") "true") }} status{{ end -}}
+  {{- end -}}
+{{- else if include "nearfit.text" (index $config "pod-labels") -}}
+  pods
 {{- end -}}
 {{- end -}}
 
-{{- define "nearfit.servesDevicePlugin" -}}
-{{- if and (eq .Values.mode "node") (contains "device-plugin" (include "nearfit.text" (.Values.config).apis | lower | default "device-plugin")) }}true{{ end -}}
+{{/* Given the root and one of those words: "true" if any DaemonSet makes that use. They share a service account. */}}
+{{- define "nearfit.anyUses" -}}
+{{- $configs := dict -}}
+{{- include "nearfit.collectConfigs" (list (first .) $configs) -}}
+{{- $uses := list -}}
+{{- range $configs }}{{ $uses = concat $uses (include "nearfit.apiUses" (list (first $).Values.mode .) | splitList " ") }}{{ end -}}
+{{- if has (last .) $uses }}true{{ end -}}
 {{- end -}}
 
-{{- define "nearfit.writesNodeStatus" -}}
-{{- if and (include "nearfit.servesDevicePlugin" .) (include "nearfit.usesApi" .) -}}
-  {{- include "nearfit.isOn" (list (index (.Values.config | default dict) "node-status") "true") -}}
-{{- end -}}
+{{- define "nearfit.usesApi" }}{{ include "nearfit.anyUses" (list . "pods") }}{{ end -}}
+{{- define "nearfit.writesNodes" }}{{ include "nearfit.anyUses" (list . "nodes") }}{{ end -}}
+{{- define "nearfit.servesDevicePlugin" }}{{ include "nearfit.anyUses" (list . "devices") }}{{ end -}}
+{{- define "nearfit.writesNodeStatus" }}{{ include "nearfit.anyUses" (list . "status") }}{{ end -}}
+
+{{/* With hostNetwork the second pod could never be scheduled, because the first has the port. */}}
+{{- define "nearfit.surges" -}}
+{{- if and (regexMatch "^[1-9]" (toString .Values.maxSurge)) (eq .Values.mode "node") (not .Values.hostNetwork) }}true{{ end -}}
 {{- end -}}
 
 {{/* Variables and not flags, so that `kubectl exec ... nearfit` has the same settings. */}}
@@ -84,6 +116,7 @@ name: {{ include "nearfit.name" (first .) }}-{{ last . }}
 labels: {{ merge (include "nearfit.selectorOf" . | fromJson) (include "nearfit.labels" (first .) | fromYaml) | toJson }}
 {{- end -}}
 
+{{/* Given the seconds between readiness probes. */}}
 {{- define "nearfit.probes" -}}
 startupProbe:
   httpGet: {path: /healthz, port: metrics}
@@ -96,7 +129,7 @@ livenessProbe:
   timeoutSeconds: 10
 readinessProbe:
   httpGet: {path: /readyz, port: metrics}
-  periodSeconds: 5
+  periodSeconds: {{ . }}
   timeoutSeconds: 5
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
@@ -110,7 +143,7 @@ terminationMessagePolicy: FallbackToLogsOnError
     {{- include "nearfit.env" (index . 2) | trim | nindent 4 }}
   ports:
     - {name: metrics, containerPort: 9480}
-  {{- include "nearfit.probes" . | nindent 2 }}
+  {{- include "nearfit.probes" 5 | nindent 2 }}
   resources: {{ last . | toJson }}
   {{- include "nearfit.asNobody" (first .) | nindent 2 }}
 {{- end -}}

@@ -1,7 +1,13 @@
+{{- $configs := dict }}
+{{- include "nearfit.collectConfigs" (list . $configs) }}
+{{- range $configName, $config := $configs }}
+{{- with $ }}
+{{- $name := include "nearfit.daemonSetName" (list . $configName) }}
+{{- $usesApi := include "nearfit.apiUses" (list .Values.mode $config) | empty | not }}
+{{- $surges := include "nearfit.surges" . }}
 {{- $node := eq .Values.mode "node" }}
 {{- $privileged := or $node .Values.exporter.privileged }}
 {{- $host := .Values.host }}
-{{- $config := .Values.config | default dict | deepCopy }}
 {{- $apis := include "nearfit.text" $config.apis | lower | default "device-plugin" }}
 {{- $qrm := and $node (contains "qrm" $apis) }}
 {{- if and $node (contains "device-plugin" $apis) (semverCompare "<1.31.0-0" .Capabilities.KubeVersion.Version) }}
@@ -14,10 +20,19 @@
 {{- if eq (toJson (index $config "ignored-xids")) "[]" }}{{ $_ := set $config "ignored-xids" "none" }}{{ end }}
 
 {{- /* A drain does not stop a DaemonSet, and a GPU cannot be reset while NVML is open. */}}
+{{- $required := list (dict "key" "nearfit.io/paused" "operator" "DoesNotExist") }}
+{{- $selector := include "nearfit.selector" . | fromYaml }}
+{{- if $configName }}
+  {{- $required = append $required (dict "key" "nearfit.io/config" "operator" "In" "values" (list $configName)) }}
+  {{- /* The first DaemonSet's selector cannot change, so these pods need another component to stay out of it. */}}
+  {{- $selector = merge (dict "app.kubernetes.io/component" (print .Values.mode "-config") "nearfit.io/config" $configName) $selector }}
+{{- else if gt (len $configs) 1 }}
+  {{- $required = append $required (dict "key" "nearfit.io/config" "operator" "NotIn" "values" (keys (omit $configs "") | sortAlpha)) }}
+{{- end }}
 {{- $affinity := .Values.affinity | default dict | deepCopy }}
 {{- $terms := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list (dict)) $affinity }}
 {{- range $terms }}
-  {{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) (dict "key" "nearfit.io/paused" "operator" "DoesNotExist")) }}
+  {{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $required) }}
 {{- end }}
 {{- $_ := mergeOverwrite $affinity (dict "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms))) }}
 
@@ -42,6 +57,10 @@
   ) }}
   {{- if ne $host.toolkitCdiDir $host.cdiDir }}
     {{- $mounts = append $mounts (dict "name" "toolkit-cdi" "from" $host.toolkitCdiDir "to" $host.toolkitCdiDir "create" true) }}
+  {{- end }}
+  {{- if $surges }}
+    {{- $_ := set $settings "standby" true }}
+    {{- if $usesApi }}{{ $_ := set $settings "daemon-set" (print .Release.Namespace "/" $name) }}{{ end }}
   {{- end }}
   {{- if $qrm }}
     {{- $_ := set $settings "qrm-socket-dir" "/host/qrm" }}
@@ -68,34 +87,47 @@
   {{- $roots := list }}
   {{- range $host.driverRoots }}{{ $roots = append $roots (clean (print "/proc/1/root/" .)) }}{{ end }}
   {{- $_ := set $settings "driver-roots" $roots }}
-{{- end -}}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ include "nearfit.name" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "nearfit.labels" . | nindent 4 }}
+    {{- merge (dict) $selector (include "nearfit.labels" . | fromYaml) | toYaml | nindent 4 }}
+  {{- if $surges }}
+  annotations:
+    # Kubernetes allows no maxUnavailable beside maxSurge, so the pods on standby apply it.
+    nearfit.io/max-unavailable: {{ .Values.maxUnavailable | quote }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
-      {{- include "nearfit.selector" . | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
+  {{- if $surges }}
+  # Long enough for the previous node's pod to turn unready, and then for the pod on standby to do so.
+  minReadySeconds: 20
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0}
+  {{- else }}
   minReadySeconds: 5
   updateStrategy:
     type: RollingUpdate
-    # A new instance is ready only once it serves, which it cannot while the old one does.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.maxUnavailable }}}
+  {{- end }}
   template:
     metadata:
       labels:
-        {{- merge (include "nearfit.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- merge (dict) $selector (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with $annotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       serviceAccountName: {{ include "nearfit.name" . }}
-      automountServiceAccountToken: {{ include "nearfit.usesApi" . | default "false" }}
+      automountServiceAccountToken: {{ $usesApi }}
       enableServiceLinks: false
       hostPID: true
       hostNetwork: {{ .Values.hostNetwork }}
@@ -122,7 +154,7 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.port }}}
-          {{- include "nearfit.probes" . | nindent 10 }}
+          {{- include "nearfit.probes" ($surges | empty | ternary 5 2) | nindent 10 }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
@@ -169,3 +201,5 @@ spec:
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}
+{{- end }}

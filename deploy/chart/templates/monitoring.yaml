@@ -23,7 +23,8 @@ spec:
         # By node, so that series go on through an upgrade.
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
         # The scheduler and the Ray exporter share a node with the DaemonSet's pod.
-        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], targetLabel: component}
+        # The suffix of nodeConfigs is cut off, so that series also go on when a node's label changes.
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], regex: "(.*?)(-config)?", targetLabel: component}
         # Or the series that belong to no pod would be charged to nearfit's own.
         - {action: labeldrop, regex: namespace|pod|container}
 {{- end }}

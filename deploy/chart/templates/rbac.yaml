@@ -1,6 +1,4 @@
-{{- $name := include "nearfit.name" . }}
-{{- $config := .Values.config | default dict }}
-{{- $evicts := or (include "nearfit.isOn" (list (index $config "evict-overruns") "false")) (include "nearfit.isOn" (list (index $config "placement-timeout") "none")) -}}
+{{- $name := include "nearfit.name" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -31,7 +29,7 @@ rules:
   {{- if include "nearfit.writesNodeStatus" . }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if $evicts }}
+  {{- if include "nearfit.anyUses" (list . "evictions") }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
   {{- end }}
@@ -45,6 +43,29 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- if include "nearfit.surges" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-standby
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "nearfit.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-standby
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "nearfit.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-standby}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- end }}
 {{- with (.Values.openshift).scc }}
 ---

@@ -6,6 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from concurrent import futures
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from nearfit import __version__
 from nearfit.cli import service
+from nearfit.cli.standby import Standby, has_device_allocations, refuse_unknown_gpus
 from nearfit.config.knobs import read_knobs
 from nearfit.config.node import NodeSettings
 from nearfit.config.values import Address
@@ -28,7 +30,6 @@ from nearfit.host.pod_logs import read_names
 from nearfit.host.procfs import boot_id
 from nearfit.kube.pods import NodePods
 from nearfit.kubelet.sockets import check_directory, remove_dead_sockets
-from nearfit.model.allocation import SLICES, WHOLE_GPUS
 from nearfit.model.errors import NearfitError
 from nearfit.model.limits import InForce, weakest
 from nearfit.model.state import NodeState
@@ -56,6 +57,7 @@ _WAIT_FOR_KUBELET_MS = 200
 _WAIT_WITH_RUNNING_PODS = 0.2
 _LONGEST_STOP = 3
 _RETRY_SECONDS = 5
+_SIGNAL_SECONDS = 0.2
 
 
 def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
@@ -68,12 +70,11 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     if settings.serves_devices:
         check_directory(settings.plugins_dir)
     routes: dict[str, Handler] = {}
-    store, address = _open_store(settings, sampling, routes)
+    standby_tasks = TaskRunner()
+    store, address = _open_store(settings, sampling, api, routes, standby_tasks)
     logs.name_pods(PodNames(settings.log_root, api, lambda: store.state).find)
     first_reading = _wait_for_gpus(settings, source, store.state)
-    # With allocations to look after, a GPU that has fallen off the bus must not stop the plugin.
-    if (fault := inventory.unmatched_selection()) and not _has_device_allocations(store.state):
-        raise NearfitError(fault)
+    refuse_unknown_gpus(inventory, store.state)
     remove_dead_sockets(settings.plugins_dir)
     manager = ResourceManager(settings, store, inventory, api, tasks, memory_use=lambda: memory_use(usage))
     node = Node(settings, manager, source, api, knobs, tasks, registry)
@@ -114,12 +115,13 @@ def run_node(settings: NodeSettings, sampling: service.Sampling) -> NoReturn:
     collector.start(tasks)
     if not api:
         log.info("no API server is in use, so pods' annotations are not read")
-    asyncio.run(_run_until_signalled(reconciler, tasks, once_registered=node.connect_to_api_server))
+
+    def once_registered() -> None:
+        node.connect_to_api_server()
+        standby_tasks.stop(timeout=0)
+
+    asyncio.run(_run_until_signalled(reconciler, tasks, once_registered))
     tasks.exit()
-
-
-def _has_device_allocations(state: NodeState) -> bool:
-    return bool(state.of(SLICES) or state.of(WHOLE_GPUS))
 
 
 def _wait_for_gpus(
@@ -135,7 +137,7 @@ def _wait_for_gpus(
         while not source.wait_until_read(0) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
-    has_running_pods = _has_device_allocations(state) and state.boot_id == boot_id(settings.proc_root)
+    has_running_pods = has_device_allocations(state) and state.boot_id == boot_id(settings.proc_root)
     is_read = source.wait_until_read(_WAIT_WITH_RUNNING_PODS if has_running_pods else service.WAIT_FOR_GPUS)
     return rest if has_running_pods and not is_read else None
 
@@ -158,39 +160,51 @@ def _serve_status(file: Path, routes: Routes, tasks: TaskRunner) -> None:
 
 def _api(settings: NodeSettings, registry: CollectorRegistry) -> NodePods | None:
     api = service.find_api(settings, registry)
-    evicting = {
+    needing_api = {
         "--evict-overruns": settings.evict_overruns,
         "--placement-timeout": settings.placement_timeout,
+        "--daemon-set": settings.daemon_set,
     }
-    for flag, is_set in evicting.items():
+    for flag, is_set in needing_api.items():
         if is_set and api is None:
             raise NearfitError(f"{flag} needs the API server. Set KUBECONFIG, or use a service account.")
     if settings.mps_shm_dir and not settings.mps_pipe_dir:
         raise NearfitError("--mps-shm-dir has no effect alone. Set --mps-pipe-dir too.")
+    if settings.daemon_set and not settings.standby:
+        raise NearfitError("--daemon-set has no effect alone. Set --standby too.")
     return api
 
 
 def _open_store(
-    settings: NodeSettings, sampling: service.Sampling, routes: dict[str, Handler]
+    settings: NodeSettings,
+    sampling: service.Sampling,
+    api: NodePods | None,
+    routes: dict[str, Handler],
+    standby_tasks: TaskRunner,
 ) -> tuple[StateStore, Address | None]:
     """In an upgrade the old instance may still be running. Until it exits, this one only answers probes."""
     try:
         return StateStore(settings.state_dir, sampling.registry), None
     except Busy as busy:
         reason, address = f"{busy}; waiting for it to exit", None
-    routes |= {
-        "/healthz": probe(list),
-        "/readyz": probe(lambda: [reason]),
-        "/metrics": probe(lambda: [reason]),
-    }
+    waiting = probe(lambda: [reason])
+    routes |= {"/healthz": probe(list), "/readyz": waiting, "/metrics": waiting}
+    if settings.standby:
+        standby = Standby(settings, sampling.source, api)
+        standby.start(standby_tasks)
+        # Prometheus gives both pods of a node the same labels, so a failed scrape would mark the node down.
+        routes |= {"/readyz": probe(standby.obstacles), "/metrics": lambda _: Response([])}
     # Outside a pod, the old instance still has the port, so this can fail.
     with contextlib.suppress(NearfitError):
         address = serve_port(settings.metrics_address, routes, sampling.tasks)
-    log.warning("%s%s", reason, f", with probes on {address}" if address else "")
-    while True:
-        time.sleep(0.02)
-        with contextlib.suppress(Busy):
-            return StateStore(settings.state_dir, sampling.registry), address
+    level = logging.INFO if settings.standby else logging.WARNING
+    log.log(level, "%s%s", reason, f", with probes on {address}" if address else "")
+    # Another thread blocks on the lock, because this one must stay free to handle signals.
+    store = standby_tasks.pool("lock").submit(StateStore, settings.state_dir, sampling.registry, wait=True)
+    while not futures.wait([store], _SIGNAL_SECONDS).done:
+        pass
+    routes["/readyz"] = probe(lambda: ["it is taking over from the previous instance"])
+    return store.result(), address
 
 
 def _in_force(snapshot: Snapshot) -> dict[tuple[str, str], InForce]:

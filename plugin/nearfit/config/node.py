@@ -11,6 +11,7 @@ from nearfit.config.host import HostSettings
 from nearfit.config.limits import LimitSettings
 from nearfit.config.options import Option, load, options_of, settings_part, switch
 from nearfit.config.qrm import QrmSettings
+from nearfit.config.standby import StandbySettings
 
 
 @settings_part
@@ -53,7 +54,13 @@ class ControllerSettings:
 
 @dataclass(frozen=True)
 class NodeSettings(
-    ManagerSettings, ControllerSettings, DeliverySettings, LimitSettings, QrmSettings, ExporterSettings
+    ManagerSettings,
+    ControllerSettings,
+    DeliverySettings,
+    LimitSettings,
+    QrmSettings,
+    ExporterSettings,
+    StandbySettings,
 ):
     """All the settings. One config file serves the node, the exporter and the commands that inspect them."""
 
@@ -78,9 +85,9 @@ _HELP_ORDER = """
     quiet-period driver-limits overrun-grace evict-overruns mps-pipe-dir mps-shm-dir qrm-socket-dir
     qrm-enhancement-defaults qrm-debug-annotations qrm-kept-annotations qrm-kept-labels qrm-knobs
     qrm-memory-migrate qrm-residual-grace katalyst-state skip-memory-state-corruption pod-labels
-    dcgm-names sample-interval metrics-address log-level log-format kubelet-dir device-plugin-dir
-    state-dir cdi-dir toolkit-cdi toolkit-cdi-dirs runtime-socket driver-dir driver-roots sys-root
-    proc-root cgroup-root log-root
+    dcgm-names standby daemon-set sample-interval metrics-address log-level log-format kubelet-dir
+    device-plugin-dir state-dir cdi-dir toolkit-cdi toolkit-cdi-dirs runtime-socket driver-dir
+    driver-roots sys-root proc-root cgroup-root log-root
 """
 OPTIONS = dict(sorted(options_of(NodeSettings).items(), key=lambda item: _HELP_ORDER.split().index(item[0])))
 

@@ -51,9 +51,12 @@ def read_state(state_dir: Path) -> NodeState | None:
 class StateStore:
     """Any thread may read `state`. Only the manager's thread changes it."""
 
-    def __init__(self, state_dir: Path, registry: CollectorRegistry | None = None) -> None:
+    def __init__(
+        self, state_dir: Path, registry: CollectorRegistry | None = None, *, wait: bool = False
+    ) -> None:
+        """If another process has the lock, it raises Busy, or with `wait` blocks until the lock is free."""
         self._path = state_dir / CHECKPOINT
-        self._lock = _lock(state_dir)
+        self._lock = _lock(state_dir, wait)
         self.damage = ""
         """What was wrong with the checkpoint at start."""
         try:
@@ -162,7 +165,7 @@ def _without_other_record(state: NodeState) -> tuple[dict[Source, Allocations], 
     return spared, state.imported
 
 
-def _lock(state_dir: Path) -> int:
+def _lock(state_dir: Path, wait: bool) -> int:
     """Locks the directory itself, because a lock file could be deleted and made again under its holder."""
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
@@ -172,7 +175,7 @@ def _lock(state_dir: Path) -> int:
             f"cannot use {state_dir}: {error.strerror}. Check --state-dir and its permissions."
         ) from None
     try:
-        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(directory, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(directory)
         raise Busy(f"another nearfit holds {state_dir}") from None
