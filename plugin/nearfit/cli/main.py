@@ -136,6 +136,27 @@ def clear_hold(gpu: str, **flags: str | None) -> None:
 
 
 @nearfit.command()
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option(
+    "--scheduler-name",
+    default="default-scheduler",
+    show_default=True,
+    metavar="NAME",
+    help="What replaces hami-scheduler and kai-scheduler.",
+)
+def convert(files: tuple[str, ...], scheduler_name: str) -> None:
+    """Rewrite HAMi's and KAI's GPU requests as nearfit's.
+
+    It reads YAML or JSON manifests from each FILE, or from standard input, and writes them to standard
+    output with their comments and layout. Standard error says what was rounded or not carried over. A
+    request that cannot be converted is left as it was, and the exit status is then 1.
+    """
+    from nearfit.cli.convert import run_convert
+
+    run_convert(files, scheduler_name)
+
+
+@nearfit.command()
 def unlabel() -> None:
     """Take nearfit's labels and annotation off every node, after it has been uninstalled."""
     from nearfit.kube.client import ApiServer

@@ -1,0 +1,1 @@
+"""Rewrites HAMi's and KAI Scheduler's GPU requests as nearfit's. It does no I/O."""
