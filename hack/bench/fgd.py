@@ -15,6 +15,8 @@ def _shape(pod):
 class Fgd(Scorer):
     """An instance serves one run. Unlike nearfit's policy, it knows all the pods in advance."""
 
+    spares_idle_gpus = False
+
     def __init__(self, pods):
         shapes, counts = zip(*Counter(map(_shape, pods)).most_common(), strict=True)
         typical = np.searchsorted(np.cumsum(counts), 0.95 * len(pods)) + 1

@@ -61,7 +61,7 @@ def test_init_containers_count_as_their_maximum_and_sidecars_add():
     found = stored_pod("p", {MEMORY: 0}, initContainers=init, overhead={"memory": "1Gi"})
     found["spec"]["containers"].append(sized("work", "2"))
     pod = read_pod(json.dumps(found))
-    assert (pod.cpu, pod.memory, pod.whole_gpus, pod.request()) == (4500, GIB, 2, None)
+    assert (pod.cpu, pod.memory, pod.whole_gpus, pod.request().containers) == (4500, GIB, 2, ())
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_plugins_run_in_order_and_one_that_skips_is_not_asked_again():
 def test_a_pods_own_filters_follow_the_profiles_and_run_once():
     new = pod(gib=1, gpus=2, options={"hard-constraints": " linkquality , GpuFit,LinkQuality,"})
     filters = [step.split()[1] for step in steps_of(new) if step.startswith("filter")]
-    assert filters == ["NodeAffinity", "NodeBooks", "Resources", "GpuFit", "LinkQuality"]
+    assert filters == ["NodeAffinity", "NodeBooks", "Resources", "GpuFit", "DeviceIds", "LinkQuality"]
 
 
 def test_merging_keeps_every_reason_and_the_worst_code():

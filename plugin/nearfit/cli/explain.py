@@ -95,7 +95,8 @@ def _describe(info: NodeInfo, allocation: Allocation | None) -> str:
         return ""
     gpus = info.state.machine.gpu
     parts = [
-        f"{quote(s.container)} on GPU {join_ids(gpus[u].index for u in s.gpus if u in gpus)}"
+        f"{s.container if s.whole else quote(s.container)} "
+        f"on GPU {join_ids(gpus[u].index for u in s.gpus if u in gpus)}"
         for s in allocation.devices
     ]
     return "; ".join(

@@ -13,7 +13,7 @@ _LONGEST = 65_536
 @dataclass(frozen=True, slots=True)
 class Plan:
     gpus: Mapping[str, tuple[GpuUuid, ...]]
-    """The GPUs of each container."""
+    """The GPUs of each container's slice, and under `nvidia.com/gpu` all the pod's whole GPUs."""
     numa: Mapping[NumaId, int] = field(default_factory=dict)
 
     @classmethod

@@ -1,13 +1,13 @@
 """The resources of a Ray pod. The amounts come from its spec, and its share of a GPU from its node."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
 from nearfit.model import names
 from nearfit.model.allocation import SLICES, gpu_share
-from nearfit.model.machine import Pool
 from nearfit.model.units import GIB, WHOLE_PERCENT, PodUid
 from nearfit.ray.objects import CLUSTER, CLUSTER_LABEL, Metadata, OwnerRef, seconds
 from nearfit.scheduler import api_objects
@@ -32,10 +32,16 @@ class RayPod(NamedTuple):
     percent: int
     whole: int
     numa_gib: int
+    percent_alone: int = 0
+    """The part of `percent` that is in containers that name no GiB."""
+
+    @property
+    def requests_slices(self) -> bool:
+        return bool(self.gpu_gib or self.percent)
 
     @property
     def requests_gpus(self) -> bool:
-        return bool(self.gpu_gib or self.whole)
+        return self.requests_slices or bool(self.whole)
 
 
 class GpuNode(NamedTuple):
@@ -45,6 +51,8 @@ class GpuNode(NamedTuple):
     whole_gib: float
     shares: Mapping[PodUid, float] | None
     """How many GPUs each pod's slices add up to. None if the node has no nearfit.io/books annotation."""
+    sliced_gib: Mapping[PodUid, float] = {}
+    """The GiB of each pod's slices."""
 
 
 class Resources(NamedTuple):
@@ -56,13 +64,15 @@ class Resources(NamedTuple):
 def held_by(pod: RayPod, node: GpuNode | None) -> Resources | None:
     """Returns None while the pod waits for a node, or for an allocation on its node."""
     shares = node.shares if node else None
-    is_unallocated = shares is not None and (pod.gpu_gib or pod.numa_gib) and pod.uid not in shares
+    is_unallocated = shares is not None and (pod.requests_slices or pod.numa_gib) and pod.uid not in shares
     if not pod.node or (is_unallocated and not pod.running):
         return None
     asked = gpu_share(pod.gpu_gib, pod.percent, node.gpu_gib if node else 0)
-    whole_gib = pod.whole * node.whole_gib if node else 0
+    whole_gib, gib = pod.whole * node.whole_gib if node else 0, float(pod.gpu_gib)
+    if node and pod.percent_alone:
+        gib = node.sliced_gib.get(pod.uid, gib + node.gpu_gib * pod.percent_alone // WHOLE_PERCENT)
     return Resources(
-        (shares or {}).get(pod.uid, asked) + pod.whole, (pod.gpu_gib + whole_gib) * GIB, pod.numa_gib * GIB
+        (shares or {}).get(pod.uid, asked) + pod.whole, (gib + whole_gib) * GIB, pod.numa_gib * GIB
     )
 
 
@@ -107,7 +117,13 @@ def read_pod(raw: msgspec.Raw) -> RayPod:
         _first_ran(pod, found.status),
         pod.running,
         *map(pod.total, (names.GPU_MEMORY, names.GPU_PERCENT, names.WHOLE_GPU, names.NUMA_MEMORY)),
+        _percent_alone(pod),
     )
+
+
+def _percent_alone(pod: Pod) -> int:
+    alone = {container: limits for container, limits in pod.limits.items() if names.GPU_MEMORY not in limits}
+    return replace(pod, limits=alone).total(names.GPU_PERCENT) if pod.has_percent_alone else 0
 
 
 def _bound(pod: Pod, status: _Status) -> float | None:
@@ -127,28 +143,38 @@ def _first_ran(pod: Pod, status: _Status) -> float | None:
 
 
 def read_node(raw: msgspec.Raw) -> GpuNode:
-    node, found = api_objects.read_node(raw), msgspec.json.decode(raw, type=api_objects.ApiNode)
-    gib, percent = (
-        api_objects.amount(found.status.allocatable.get(n, 0)) for n in (names.GPU_MEMORY, names.GPU_PERCENT)
-    )
-    sliced = (
-        gib * WHOLE_PERCENT / percent
-        if percent
-        else api_objects.amount(node.labels.get(names.MEMORY_LABEL, 0))
-    )
+    node = api_objects.read_node(raw)
     if node.state is None:
         # NVIDIA's GPU Feature Discovery writes this label in MiB.
-        return GpuNode(
-            node.name, sliced, api_objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024, None
-        )
-    sizes = {gpu.uuid: gpu.allocatable for gpu in node.state.machine.gpus if gpu.allocatable}
-    whole = [gpu.allocatable / GIB for gpu in node.state.machine.gpus if gpu.pool is Pool.WHOLE]
+        whole = api_objects.amount(node.labels.get("nvidia.com/gpu.memory", 0)) / 1024
+        return GpuNode(node.name, _unpublished_gib(raw, node.labels), whole, None)
+    gpus, slices = node.state.machine.gpus, node.state.of(SLICES)
+    sizes = {gpu.uuid: gpu.allocatable for gpu in gpus if gpu.allocatable}
     shares = {
         uid: sum(
             gpu_share(load.memory, load.percent, sizes[gpu])
             for gpu, load in allocation.loads.items()
             if gpu in sizes
         )
-        for uid, allocation in node.state.of(SLICES).items()
+        for uid, allocation in slices.items()
     }
-    return GpuNode(node.name, sliced, sum(whole) / max(1, len(whole)), shares)
+    return GpuNode(
+        node.name,
+        _mean([gpu.allocatable // GIB for gpu in gpus if gpu.can_be_sliced]),
+        _mean([gpu.allocatable / GIB for gpu in gpus if gpu.can_be_whole]),
+        shares,
+        {uid: sum(load.memory for load in found.loads.values()) / GIB for uid, found in slices.items()},
+    )
+
+
+def _mean(sizes: Sequence[float]) -> float:
+    return sum(sizes) / max(1, len(sizes))
+
+
+def _unpublished_gib(raw: msgspec.Raw, labels: Mapping[str, str]) -> float:
+    """The label has the largest GPU. The status gives the mean, but less what percents alone have taken."""
+    largest = api_objects.amount(labels.get(names.MEMORY_LABEL, 0))
+    allocatable = msgspec.json.decode(raw, type=api_objects.ApiNode).status.allocatable
+    gib, percent = (api_objects.amount(allocatable.get(n, 0)) for n in (names.GPU_MEMORY, names.GPU_PERCENT))
+    is_uniform = largest and labels.get(names.MODEL_LABEL) != "mixed"
+    return largest if is_uniform or not percent else gib * WHOLE_PERCENT / percent

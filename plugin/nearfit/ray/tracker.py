@@ -84,7 +84,7 @@ class UsageTracker:
             pod, (tracked.charges, tracked.owner) = tracked.pod, charges.of(tracked.pod.parent, tracked.owner)
             held = held_by(pod, node := self.nodes.get(pod.node))
             # A node allocates a slice just before its container starts, and does not record the time.
-            is_new_slice = not tracked.counted_to and node and node.shares is not None and pod.gpu_gib
+            is_new_slice = not tracked.counted_to and node and node.shares is not None and pod.requests_slices
             taken = (pod.first_ran if is_new_slice else None) or pod.bound or 0
             began = max(tracked.counted_to, pod.created)
             holds_from = now if held is None else min(max(began, taken), now)

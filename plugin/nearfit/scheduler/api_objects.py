@@ -16,7 +16,7 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.quantities import parse_quantity
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import NAME_FIELD, Affinity, Expression, Taint, Toleration, all_hold
-from nearfit.scheduler.framework.node_info import Node
+from nearfit.scheduler.framework.node_info import GPU_RESOURCES, SLICE_RESOURCES, Node
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.victims import DisruptionBudget
 
@@ -300,7 +300,15 @@ def read_node(raw: msgspec.Raw) -> Node:
         published = annotation.decode(text)
     except NearfitError as error:
         return replace(node, state_error=str(error))
-    return replace(node, state=published.state, published=published.time)
+    node = replace(node, state=published.state, published=published.time)
+    return replace(node, unserved=_unserved(has, GPU_RESOURCES if node.has_one_pool else SLICE_RESOURCES))
+
+
+def _unserved(allocatable: Mapping[str, str], ours: tuple[str, ...]) -> tuple[str, ...]:
+    """The kubelet reports 0 for each resource of a plugin that is down. Some at 0 may only be in use."""
+    if not any(amount(allocatable.get(name, 0)) for name in ours):
+        return ours
+    return tuple(name for name in ours if name not in allocatable)
 
 
 def _interned(labels: Mapping[str, str]) -> dict[str, str]:

@@ -64,7 +64,7 @@ def replay(order: Order, policy: str) -> Iterator[Placement]:
             continue
         info = table.info(choice.column)
         table.put(info.plus(pod, choice.allocation))
-        uuids = choice.allocation.loads if choice.allocation else ()
+        uuids = (*choice.allocation.loads, *choice.allocation.whole_gpus) if choice.allocation else ()
         yield Placement(
             pod, info.node.name, tuple(sorted(info.state.machine.gpu[uuid].index for uuid in uuids))
         )

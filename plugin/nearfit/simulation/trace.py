@@ -1,4 +1,7 @@
-"""Reads a trace in openb's columns as nodes and pods. A thousandth of a GPU is 1 GiB of a 1,000 GiB GPU."""
+"""Reads a trace in openb's columns as nodes and pods. A thousandth of a GPU is 1 GiB of a 1,000 GiB GPU.
+
+As with the default settings, the GPUs are in one pool, and a pod that wants all of its GPUs takes them whole.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -6,7 +9,7 @@ from pathlib import Path
 
 from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.machine import Gpu, Machine
+from nearfit.model.machine import Gpu, Machine, Pool
 from nearfit.model.state import NodeState
 from nearfit.model.units import GIB, MIB, GpuUuid, PodUid
 from nearfit.scheduler.framework.node_info import Node
@@ -49,11 +52,13 @@ def capacity(nodes: Iterable[Node]) -> int:
 
 def gpu_demand(pod: Pod) -> int:
     """Returns the pod's request, in thousandths of a GPU."""
-    return pod.limits[_CONTAINER][names.GPU_MEMORY] if pod.limits else 0
+    limits = pod.limits.get(_CONTAINER, {})
+    return limits.get(names.GPU_MEMORY) or MILLI * limits.get(names.WHOLE_GPU, 0)
 
 
 def gpu_count(pod: Pod) -> int:
-    return pod.limits[_CONTAINER][names.GPU_COUNT] if pod.limits else 0
+    limits = pod.limits.get(_CONTAINER, {})
+    return limits.get(names.GPU_COUNT) or limits.get(names.WHOLE_GPU, 0)
 
 
 def _named(rows: Iterable[Row], column: str, most: int) -> Iterator[tuple[str, Row]]:
@@ -75,7 +80,8 @@ def _cpu_and_memory(row: Row) -> tuple[int, int]:
 @functools.lru_cache(256)
 def _empty(gpus: int, model: str) -> NodeState:
     size = MILLI * GIB
-    return NodeState(Machine(tuple(Gpu(GpuUuid(f"GPU-{n}"), n, size, size, name=model) for n in range(gpus))))
+    each = (Gpu(GpuUuid(f"GPU-{n}"), n, size, size, pool=Pool.AUTO, name=model) for n in range(gpus))
+    return NodeState(Machine(tuple(each)))
 
 
 def _pod(name: str, row: Row) -> Pod:
@@ -83,7 +89,12 @@ def _pod(name: str, row: Row) -> Pod:
     if (count and not each) or (not count and 0 < each < MILLI):
         raise row.error(f"num_gpu is {count} and gpu_milli is {each}. Make both 0, or neither.")
     cpu, memory = _cpu_and_memory(row)
-    limits = {_CONTAINER: {names.GPU_MEMORY: count * each, names.GPU_COUNT: count}} if count * each else {}
+    amounts = (
+        {names.WHOLE_GPU: count}
+        if each == MILLI
+        else {names.GPU_MEMORY: count * each, names.GPU_COUNT: count}
+    )
+    limits = {_CONTAINER: amounts} if count else {}
     models = frozenset(filter(None, map(str.strip, row.cells.get("gpu_spec", "").casefold().split("|")))) - {
         "nan"
     }

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nearfit.model import names
-from nearfit.model.allocation import SLICES, Allocation
+from nearfit.model.allocation import SLICES, WHOLE_GPUS, Allocation
+from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.cache.gangs import Gangs
@@ -20,6 +21,8 @@ from nearfit.scheduler.framework.request_histogram import RequestHistogram
 RESERVED_SECONDS, BOUND_SECONDS = 30, 300
 # This is longer than the 5 minutes between kube-scheduler's attempts, each of which renews the nomination.
 NOMINATED_SECONDS = 400
+# A node publishes a change within about a second.
+DEPARTED_SECONDS = 2
 
 
 class Reservation(NamedTuple):
@@ -52,6 +55,13 @@ class Cache:
         """This number grows whenever capacity may have been freed."""
         self.on_pod: Callable[[Pod | None, Pod | None], object] = lambda before, after: None
         self._bound: dict[str, dict[PodUid, Pod]] = {}
+        self._departed: dict[PodUid, tuple[Pod, float | None]] = {}
+        """Pods that have left the API server, and may hold a GPU that their node has yet to publish.
+
+        They stay in `_bound` until this time, which the next call of `expire` sets.
+        """
+        self._released: set[PodUid] = set()
+        """The pods whose allocations their nodes have published and then dropped."""
         self._recently_changed: deque[str] = deque(maxlen=256)
         self._table = NodeTable()
         self._dirty: dict[str, None] = {}
@@ -93,6 +103,14 @@ class Cache:
         before, self.nodes[node.name] = self.nodes.get(node.name), node
         if before is None or replace(before, published=node.published) != node:
             self._invalidate(node.name)
+        if before and before.state and node.state:
+            for uid in (_holders(before.state) - _holders(node.state)) & self._bound.get(
+                node.name, {}
+            ).keys():
+                if uid in self._departed:
+                    self._unbind(self._departed[uid][0])
+                else:
+                    self._released.add(uid)
 
     def remove_node(self, name: str) -> None:
         if self.nodes.pop(name, None):
@@ -102,6 +120,8 @@ class Cache:
         before, self.pods[pod.uid] = self.pods.get(pod.uid), pod
         if before is None:
             self.histogram.observe(pod)
+            if pod.uid in self._departed:
+                self._unbind(self._departed[pod.uid][0])
         if pod.is_unschedulable and pod.limits and not pod.node:
             if pod.uid not in self.waiting:
                 # Capacity may have been freed since the pod was marked unschedulable.
@@ -126,12 +146,30 @@ class Cache:
         self.nominate(uid, None)
         self.waiting.pop(uid, None)
         if (pod := self.pods.pop(uid, None)) and pod.node:
-            del self._bound[pod.node][uid]
-            if not self._bound[pod.node]:
-                del self._bound[pod.node]
-            self._invalidate(pod.node)
+            if self._may_withhold_ids(pod):
+                self._departed[uid] = pod, None
+                self._bound[pod.node][uid] = replace(
+                    pod, terminating=True, cpu=0, memory=0, other_resources=()
+                )
+                self._invalidate(pod.node)
+            else:
+                self._unbind(pod)
         self.gangs.change(pod, None)
         self.on_pod(pod, None)
+
+    def _may_withhold_ids(self, pod: Pod) -> bool:
+        """Whether the node may still keep more IDs off the kubelet's lists for this pod than its own."""
+        if not pod.limits or pod.uid in self._released or not (node := self.nodes.get(pod.node)):
+            return False
+        return node.has_one_pool or pod.has_percent_alone
+
+    def _unbind(self, pod: Pod) -> None:
+        self._departed.pop(pod.uid, None)
+        self._released.discard(pod.uid)
+        del self._bound[pod.node][pod.uid]
+        if not self._bound[pod.node]:
+            del self._bound[pod.node]
+        self._invalidate(pod.node)
 
     def reserve(self, pod: Pod, node: str, allocation: Allocation | None, expires: float) -> None:
         """The allocation must have been worked out from a snapshot of the current table."""
@@ -148,10 +186,10 @@ class Cache:
         """
         reservation = self.reservations.get(uid)
         info = reservation and self.info(reservation.pod.node)
-        if not reservation or not info or (reservation.allocation and uid not in info.state.of(SLICES)):
+        if not reservation or not info or not info.still_holds(reservation.pod):
             self.release(uid)
             return None
-        allocation = info.state.of(SLICES).get(uid)
+        allocation = info.allocation_of(reservation.pod)
         self.reservations[uid] = Reservation(
             planned := reservation.pod.planned(info.node.name, allocation), allocation, expires
         )
@@ -202,6 +240,11 @@ class Cache:
             self.release(uid)
         for uid in _expired(self.nominations, now):
             self.nominate(uid, None)
+        for uid, (pod, until) in list(self._departed.items()):
+            if until is None:
+                self._departed[uid] = pod, now + DEPARTED_SECONDS
+            elif until <= now:
+                self._unbind(pod)
 
     @contextlib.contextmanager
     def snapshot_for(self, *pods: Pod) -> Iterator[NodeTable]:
@@ -224,6 +267,10 @@ class Cache:
                     if uid not in info.pods:
                         table.put(info.plus(replace(other, is_unevictable=True), allocation))
             yield table
+
+
+def _holders(state: NodeState) -> set[PodUid]:
+    return {*state.of(SLICES), *state.of(WHOLE_GPUS)}
 
 
 def _expired(reservations: dict[PodUid, Reservation], now: float) -> list[PodUid]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from nearfit.config.scheduler import SchedulerSettings
 from nearfit.config.values import Address
+from nearfit.scheduler.framework.node_info import GPU_RESOURCES
 
 
 def kube_scheduler_config(settings: SchedulerSettings, kubeconfig: str = "") -> dict[str, Any]:
@@ -38,6 +39,11 @@ def kube_scheduler_config(settings: SchedulerSettings, kubeconfig: str = "") -> 
             {
                 "schedulerName": name,
                 "plugins": {"score": {"disabled": [{"name": plugin} for plugin in spreading]}},
+                # We count these ourselves. A node's status shows 0 for whole GPUs while all are sliced, so
+                # kube-scheduler would never ask us to preempt there.
+                "pluginConfig": [
+                    {"name": "NodeResourcesFit", "args": {"ignoredResources": list(GPU_RESOURCES)}}
+                ],
             }
             for name in settings.scheduler_name
         ],

@@ -190,11 +190,16 @@ class SchedulingCycle:
         request = self.context.request
         if request is None or len(request.slices) != 1 or request.slices[0].gpus != 1:
             return request
-        gpu_slice = request.slices[0]
+        gpu_slice, table = request.slices[0], self.context.table
         for plugin in self._scored:
             if (costs := plugin.gpu_costs(self.context, gpu_slice, column)) is not None:
-                row = int(np.where(self.context.fitting_gpus[gpu_slice][:, column], costs, np.inf).argmin())
-                gpu = self.context.table.info(column).state.machine.gpus[row]
+                fitting = self.context.fitting_gpus[gpu_slice][:, column]
+                if plugin.spares_idle_gpus and table.has_one_pool[column]:
+                    fitting = fitting & ~table.idle[:, column]
+                    if not fitting.any():
+                        # The fit rule knows which idle GPU breaks the fewest links.
+                        return request
+                gpu = table.info(column).state.machine.gpus[int(np.where(fitting, costs, np.inf).argmin())]
                 return replace(
                     request, options=replace(request.options, plan=Plan({gpu_slice.container: (gpu.uuid,)}))
                 )

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfit.model.machine import Pool
+from nearfit.model import names
+from nearfit.model.request import ContainerRequest
 from nearfit.model.units import GIB, WHOLE_PERCENT
 from nearfit.placement.host_memory import usable_free_memory
 from nearfit.scheduler.framework.affinity import Affinity
@@ -25,13 +26,21 @@ _PER_GPU = {
     "usable": np.int32,
     "shared": np.bool_,
     "near": np.int32,
+    "idle": np.bool_,
+}
+_FREE_IDS = {
+    names.GPU_MEMORY: "gib_ids",
+    names.GPU_PERCENT: "percent_ids",
+    names.GPU_COUNT: "count_ids",
+    names.WHOLE_GPU: "whole",
 }
 _PER_NODE = {
-    **dict.fromkeys(("alive", "has_state"), np.bool_),
+    **dict.fromkeys(("alive", "has_state", "has_one_pool"), np.bool_),
     **dict.fromkeys(
-        ("cpu", "memory", "whole", "pods", "cpu_total", "whole_total", "host_best", "host_total", "host_all"),
+        ("cpu", "memory", "pods", "cpu_total", "whole_total", "host_best", "host_total", "host_all"),
         np.int64,
     ),
+    **dict.fromkeys(_FREE_IDS.values(), np.int64),
     **dict.fromkeys(("model", "topology"), np.int32),
     **dict.fromkeys(("largest_gpu", "gpus", "gpus_free"), np.float32),
     **dict.fromkeys(("lowest_priority", "lowest_priority_of_all"), np.float64),
@@ -48,6 +57,8 @@ class NodeTable:
     shared: Mask
     near: Numbers
     """The host memory that a pod on this GPU alone could have."""
+    idle: Mask
+    """The GPU can be given whole. This alone is also set for a GPU that is never sliced."""
     # These have one value for each node. The first four are free amounts.
     cpu: Numbers
     memory: Numbers
@@ -61,6 +72,7 @@ class NodeTable:
     """The free host memory in GiB: on the best NUMA node, on all that have a whole GiB, and on all."""
     alive: Mask
     has_state: Mask
+    has_one_pool: Mask
     model: Numbers
     topology: Numbers
     """This is equal for nodes whose GPUs are linked alike."""
@@ -94,6 +106,14 @@ class NodeTable:
         found = self.infos[column]
         assert found
         return found
+
+    def free_ids(self, resource: str) -> Numbers:
+        found: Numbers = getattr(self, _FREE_IDS[resource])
+        return found
+
+    def gib_for(self, gpu_slice: ContainerRequest) -> Numbers | int:
+        """The slice's GiB, which for a percent alone differ from GPU to GPU."""
+        return gpu_slice.gpu_memory // GIB or np.maximum(1, self.size * gpu_slice.percent // WHOLE_PERCENT)
 
     def mask(self, columns: Numbers | list[int]) -> Mask:
         found = np.zeros(len(self), np.bool_)
@@ -150,9 +170,10 @@ class NodeTable:
             for affinity, mask in self._admitting.items():
                 mask[column] = _admits(info, affinity)
         host = usable_free_memory(state)
-        host_total, rows = sum(host.values()) // GIB, [(0, 0, 0, 0, 0, 0)] * len(self.size)
+        host_total, rows = sum(host.values()) // GIB, [(0,) * len(_PER_GPU)] * len(self.size)
+        idle = state.idle_gpus()
         for row, gpu in enumerate(machine.gpus):
-            if gpu.pool is Pool.SLICES and not gpu.unavailable and not state.unaccounted:
+            if gpu.can_be_sliced and not gpu.unavailable and not state.unaccounted:
                 load, size, local_node = (
                     state.load(gpu.uuid),
                     gpu.allocatable // GIB,
@@ -168,7 +189,10 @@ class NodeTable:
                     min(free, size * percent // WHOLE_PERCENT),
                     load.tenants > 0,
                     near,
+                    gpu.uuid in idle,
                 )
+            elif gpu.uuid in idle:
+                rows[row] = (*rows[row][:-1], True)
         by_name = dict(zip(_PER_GPU, zip(*rows, strict=True), strict=True))
         for name, values in by_name.items():
             getattr(self, name)[:, column] = values
@@ -178,8 +202,13 @@ class NodeTable:
             sum(by_name["free"]) / largest_gpu,
         )
         self.alive[column], self.has_state[column] = True, node.state is not None and not state.unaccounted
-        self.cpu[column], self.memory[column], self.whole[column], self.pods[column] = info.free
+        self.cpu[column], self.memory[column], _, self.pods[column] = info.free
+        for resource, count in info.free_ids().items():
+            self.free_ids(resource)[column] = count
         self.cpu_total[column], self.whole_total[column] = node.cpu, node.whole_gpus
+        self.has_one_pool[column] = has_one_pool = node.has_one_pool
+        if has_one_pool:
+            self.whole_total[column] = sum(gpu.can_be_whole and not gpu.unavailable for gpu in machine.gpus)
         self.host_best[column], self.host_total[column] = max(host.values(), default=0) // GIB, host_total
         self.host_all[column] = sum(state.numa_free.values()) // GIB
         pods, most = (

@@ -9,6 +9,7 @@ import numpy as np
 
 from nearfit.model.allocation import Allocation
 from nearfit.model.request import ContainerRequest, PodRequest
+from nearfit.model.units import GIB, WHOLE_PERCENT
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.node_table import Mask, NodeTable, Numbers
 from nearfit.scheduler.framework.pods import Pod
@@ -30,6 +31,15 @@ class CycleContext:
     """Plugins keep their own data here. They replace a value and never change it, so copies can share it."""
     fitting_gpus: dict[ContainerRequest, Mask] = field(default_factory=dict)
     """For each of the pod's slices, the GPUs that could take it."""
+
+    def gib_taken(self) -> Numbers | int:
+        """About how many GiB of each node's sliceable GPUs the pod would take."""
+        table, count = self.table, self.pod.whole_gpus
+        taken = count * table.largest_gpu * table.has_one_pool if count else 0
+        for wanted in self.request.slices if self.request else ():
+            each = wanted.gpu_memory // GIB or table.largest_gpu * wanted.percent // WHOLE_PERCENT
+            taken = taken + wanted.gpus * each
+        return taken
 
     def on(self, table: NodeTable) -> "CycleContext":
         """Returns a copy for use with another table."""
@@ -89,6 +99,8 @@ class Filter(Plugin, ABC):
 class Scorer(Plugin, ABC):
     least_range: ClassVar[float] = 1e-9
     """Raw scores that lie closer together than this are not stretched over the whole scale."""
+    spares_idle_gpus: ClassVar[bool] = True
+    """On a node with one pool, `gpu_costs` chooses only among the GPUs that are already sliced."""
 
     def pre_score(self, context: CycleContext, feasible: Mask) -> Status:
         return SUCCESS

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from nearfit.model import names
 from nearfit.model.allocation import Allocation
 from nearfit.model.concurrency import ConcurrencyGroups
-from nearfit.model.plan import write_plan
-from nearfit.model.request import ContainerRequest, PlacementOptions, PodRequest
+from nearfit.model.plan import read_plan, write_plan
+from nearfit.model.request import ContainerRequest, GpuPolicy, PlacementOptions, PodRequest
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import Affinity, Expression
 
@@ -77,6 +77,12 @@ class Pod:
         return self.total(names.WHOLE_GPU)
 
     @property
+    def has_percent_alone(self) -> bool:
+        return any(
+            names.GPU_PERCENT in some and names.GPU_MEMORY not in some for some in self.limits.values()
+        )
+
+    @property
     def shape(self) -> Hashable:
         """A key that is equal for pods that fit the same places."""
         limits = tuple((name, tuple(some.items())) for name, some in self.limits.items())
@@ -102,12 +108,20 @@ class Pod:
         return max(sum(each.get(name, 0) for name in phase) for phase in self.concurrency_groups or (each,))
 
     def request(self) -> PodRequest | None:
-        """Returns None if the pod requests none of our resources.
+        """Returns None if the pod requests neither our resources nor whole GPUs.
 
         The result is not cached, since most pods never need it.
         """
-        if not self.needs_node_state:
+        if not self.limits:
             return None
+        if not self.needs_node_state:
+            # The node runs a pod with only whole GPUs whatever its annotations say, so none is an error here.
+            spreads = self.annotations.get(names.GPU_POLICY, "").strip().lower() == GpuPolicy.SPREAD
+            options = PlacementOptions(
+                gpu_policy=GpuPolicy.SPREAD if spreads else GpuPolicy.PACK,
+                plan=read_plan(self.annotations.get(names.PLAN, "")),
+            )
+            return PodRequest(self.uid, (), options=options)
         containers = (ContainerRequest.from_limits(name, limits) for name, limits in self.limits.items())
         wanted = tuple(container for container in containers if container.gpus or container.host_memory)
         return PodRequest(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearfit.model import names
 from nearfit.model.allocation import Allocation
 from nearfit.model.plan import Plan
 from nearfit.model.request import PodRequest
@@ -122,7 +123,19 @@ def on_node(cycle: SchedulingCycle, info: NodeInfo, rules: PreemptionRules) -> C
     for victims, allocation in sorted(options, key=lambda option: (len(option[0]), victim_cost(option[0]))):
         if not isinstance(outcome := cycle.what_if(info, victims, _pinned_to(request, allocation)), Status):
             return _without_needless(cycle, info, Candidate(info.node.name, victims, outcome), rules)
-    return None
+    return _with_waiting_pods(cycle, info, rules)
+
+
+def _with_waiting_pods(cycle: SchedulingCycle, info: NodeInfo, rules: PreemptionRules) -> Candidate | None:
+    """A pod that waits on the node has no allocation, but holds device IDs and would take what is freed."""
+    pod = cycle.context.pod
+    waiting = [other for other in info.waiting_pods if not protection(other, pod, rules)]
+    if not waiting or not (found := on_node(cycle, info.minus({other.uid for other in waiting}), rules)):
+        return None
+    victims = with_collateral(
+        list({other.uid: other for other in (*waiting, *found.victims)}.values()), pod, rules
+    )
+    return _without_needless(cycle, info, found._replace(victims=victims), rules) if victims else None
 
 
 def _without_needless(
@@ -149,15 +162,19 @@ def _pinned_to(request: PodRequest | None, allocation: Allocation | None) -> Pod
 def _placements(cycle: SchedulingCycle, emptied: NodeInfo, now: NodeInfo) -> Iterator[Allocation | None]:
     """Yields ways to place the pod if every evictable pod were gone. Each way has its own victims."""
     request, machine = cycle.context.request, emptied.state.machine
-    if request is None:
+    if request is None or not (cycle.context.pod.needs_node_state or now.node.has_one_pool):
         yield None
         return
     choices: list[PodRequest] = [request]
-    if not request.slices:
+    if request.host_memory and not request.slices:
         plans = (Plan({}, {node: request.host_memory}) for node in machine.node)
         choices += [replace(request, options=replace(request.options, plan=plan)) for plan in plans]
     # Not every set of GPUs is tried, so the emptiest come first.
     emptiest = sorted(machine.gpu, key=lambda uuid: now.state.load(uuid).tenants)
+    if (count := cycle.context.pod.whole_gpus) and now.node.has_one_pool:
+        idle = sorted(emptied.state.idle_gpus(), key=emptiest.index)
+        plans = (Plan({names.WHOLE_GPU: some}) for some in islice(combinations(idle, count), _MOST_PLANS))
+        choices += [replace(request, options=replace(request.options, plan=plan)) for plan in plans]
     allowed = [uuid.lower() for uuid in emptiest if request.options.allows(uuid)]
     counts = range(request.slices[0].gpus, request.most_gpus + 1) if request.slices else ()
     subsets = (frozenset(some) for count in counts for some in combinations(allowed, count))

@@ -15,6 +15,7 @@ LARGEST_GPU = 2048
 _NO_MORE = 0.02
 _MOST_SAMPLES = 20_000
 _MOST_SHAPES = 512
+_SIZES = frozenset({names.GPU_MEMORY, names.GPU_PERCENT, names.WHOLE_GPU})
 
 
 class RequestHistogram:
@@ -29,11 +30,14 @@ class RequestHistogram:
 
     def observe(self, pod: Pod) -> None:
         """Call this once for each pod. Old observations lose weight."""
-        slices = [limits for limits in pod.limits.values() if limits.get(names.GPU_MEMORY, 0) > 0]
+        slices = [limits for limits in pod.limits.values() if not _SIZES.isdisjoint(limits)]
         for limits in slices:
-            percent = limits.get(names.GPU_PERCENT, 0)
+            percent = limits.get(names.GPU_PERCENT, 0) + WHOLE_PERCENT * limits.get(names.WHOLE_GPU, 0)
             count = max(1, limits.get(names.GPU_COUNT) or -(-percent // WHOLE_PERCENT))
-            shape = min(limits[names.GPU_MEMORY] // count, LARGEST_GPU), min(percent // count, WHOLE_PERCENT)
+            shape = (
+                min(limits.get(names.GPU_MEMORY, 0) // count, LARGEST_GPU),
+                min(percent // count, WHOLE_PERCENT),
+            )
             if shape in self._shapes or len(self._shapes) < _MOST_SHAPES:
                 self._shapes[shape] += min(count, 64)
         if slices:
@@ -54,7 +58,9 @@ class RequestHistogram:
         self._updated_at, largest_gpu = (self._seen, largest_gpu), min(largest_gpu, LARGEST_GPU)
         sizes: Counter[int] = Counter()
         for (memory, percent), count in self._shapes.items():
-            sizes[max(1, memory, -(-percent * largest_gpu // WHOLE_PERCENT))] += count
+            # A percent alone is rounded down to GiB.
+            rounding = WHOLE_PERCENT - 1 if memory else 0
+            sizes[max(1, memory, (percent * largest_gpu + rounding) // WHOLE_PERCENT)] += count
         gpus = sum(min(size, largest_gpu) * count for size, count in sizes.items()) / largest_gpu
         self.cpu_per_gpu, self.memory_per_gpu = (
             total / gpus if gpus else 0.0 for total in (self._cpu, self._memory)

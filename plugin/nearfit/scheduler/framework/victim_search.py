@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from nearfit.model.allocation import SLICES, Allocation
-from nearfit.model.units import WHOLE_PERCENT
+from nearfit.model.allocation import SLICES, Allocation, Load
+from nearfit.model.machine import Pool
+from nearfit.model.units import WHOLE_PERCENT, GpuUuid
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.victims import victim_cost
@@ -23,24 +24,35 @@ def resources_held(info: NodeInfo, pod: Pod, allocation: Allocation | None = Non
     pin = allocation.numa if allocation else info.state.numa_pins.get(pod.uid, {})
     for node, size in pin.items():
         held["numa", node] = size
-    allocation = allocation or info.state.of(SLICES).get(pod.uid)
-    for uuid, load in allocation.loads.items() if allocation else ():
+    for uuid, load in _loads(info, allocation or info.allocation_of(pod)).items():
         held["gib", uuid], held["percent", uuid] = load.memory, load.percent
         held["tenant", uuid], held["exclusive", uuid] = 1, load.exclusive
     return held
 
 
+def _loads(info: NodeInfo, allocation: Allocation | None) -> Mapping[GpuUuid, Load]:
+    """In one pool, a whole GPU is like a slice that fills it. Elsewhere only their number matters."""
+    if allocation is None:
+        return {}
+    gpus = info.state.machine.gpu
+    whole = (gpus[uuid] for uuid in allocation.whole_gpus if uuid in gpus and gpus[uuid].pool is Pool.AUTO)
+    return {**allocation.loads, **{gpu.uuid: Load.of_slice(gpu.allocatable, WHOLE_PERCENT) for gpu in whole}}
+
+
 def shortfall(info: NodeInfo, pod: Pod, allocation: Allocation | None) -> Amounts:
     state, need = info.state, resources_held(info, pod, allocation)
     free = dict[Hashable, int](info.free._asdict().items())
+    if info.node.has_one_pool:
+        del free["whole"]
     free |= {
         ("numa", id_): state.machine.node[id_].allocatable - state.numa_assigned[id_]
         for id_ in state.numa_free
     }
     free |= {("other", name): size for name, size in info.other_resources_free.items()}
     short = {key: need[key] - size for key, size in free.items() if need[key] > max(0, size)}
-    for uuid, wanted in allocation.loads.items() if allocation else ():
-        load = state.load(uuid)
+    for uuid, wanted in _loads(info, allocation).items():
+        # Memory in use beyond the allocations does not keep a GPU from being given whole.
+        load = state.allocated(uuid) if allocation and uuid in allocation.whole_gpus else state.load(uuid)
         short["gib", uuid] = load.memory + wanted.memory - state.machine.gpu[uuid].allocatable
         short["percent", uuid] = load.percent + wanted.percent - WHOLE_PERCENT
         short["exclusive", uuid] = load.exclusive

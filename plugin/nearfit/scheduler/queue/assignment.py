@@ -40,7 +40,8 @@ class NoFit(NamedTuple):
 
 
 def size(pod: Pod) -> tuple[int, ...]:
-    return pod.whole_gpus, pod.total(names.GPU_MEMORY), pod.total(names.NUMA_MEMORY), pod.cpu, pod.memory
+    amounts = map(pod.total, (names.WHOLE_GPU, names.GPU_MEMORY, names.GPU_PERCENT, names.NUMA_MEMORY))
+    return *amounts, pod.cpu, pod.memory
 
 
 def allowed(table: NodeTable, pod: Pod, rejected_nodes: RejectedNodes) -> Mask:
@@ -168,7 +169,14 @@ class _Packing:
     def _takes_also(self, pod: Pod, count: Numbers, later: list[Pod]) -> Mask:
         """Whether a node's totals would still hold the rest of the gang."""
         table, enough = self.table, self.table.alive
-        frees = table.whole, table.free.sum(axis=0), table.host_all, table.cpu, table.memory
+        frees = (
+            table.whole,
+            table.free.sum(axis=0),
+            table.percent.sum(axis=0),
+            table.host_all,
+            table.cpu,
+            table.memory,
+        )
         for free, each, rest in zip(frees, size(pod), zip(*map(size, later), strict=True), strict=True):
             enough = enough & (free - count * each >= sum(rest))
         return enough

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from nearfit.scheduler.framework.plugin import Filter, Scorer
 from nearfit.scheduler.framework.plugins.best_fit import BestFit
+from nearfit.scheduler.framework.plugins.device_ids import DeviceIds
 from nearfit.scheduler.framework.plugins.gpu_fit import GpuFit, refusal_status
 from nearfit.scheduler.framework.plugins.gpu_model import GpuModel, SameModel
 from nearfit.scheduler.framework.plugins.least_fragmentation import LeastFragmentation
@@ -25,6 +26,7 @@ FILTERS: Mapping[str, Filter] = {
         GpuModel(),
         GpuFit(),
         NumaFit(),
+        DeviceIds(),
         LinkQuality(),
         SameModel(),
     )
@@ -34,6 +36,6 @@ SCORERS: Mapping[str, Scorer] = {
     for plugin in (LeastFragmentation(), Pack(), Spread(), LinkQuality(), SameModel(), BestFit())
 }
 
-BASE_FILTERS = ("NodeAffinity", "NodeBooks", "Resources", "GpuModel", "GpuFit", "NumaFit")
+BASE_FILTERS = ("NodeAffinity", "NodeBooks", "Resources", "GpuModel", "GpuFit", "NumaFit", "DeviceIds")
 HARD = ("GpuFit", "NumaFit", "LinkQuality", "SameModel")
 SOFT = ("LeastFragmentation", "Pack", "Spread", "LinkQuality", "SameModel")

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from nearfit.model.units import GIB
 from nearfit.scheduler.framework.node_table import Mask, Numbers
 from nearfit.scheduler.framework.plugin import BEST_SCORE, CycleContext, Scorer
 
@@ -11,13 +10,8 @@ class BestFit(Scorer):
     def score(self, context: CycleContext, feasible: Mask) -> Numbers:
         """Prefers the node with the least CPU and GPU left, as fractions of the largest node's."""
         table = context.table
-        taken = (
-            sum(gpu_slice.gpus * gpu_slice.gpu_memory for gpu_slice in context.request.slices) // GIB
-            if context.request
-            else 0
-        )
         cpu = (table.cpu - context.pod.cpu) / max(1, table.cpu_total.max())
-        gpu = (table.free.sum(axis=0) - taken) / max(1, table.size.sum(axis=0).max())
+        gpu = (table.free.sum(axis=0) - context.gib_taken()) / max(1, table.size.sum(axis=0).max())
         return np.floor(BEST_SCORE * (1 - (cpu + gpu) / 2))
 
     def normalize(self, scores: Numbers) -> Numbers:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nearfit.model.request import ContainerRequest
-from nearfit.model.units import GIB, WHOLE_PERCENT
+from nearfit.model.units import WHOLE_PERCENT
 from nearfit.placement.fit import Refusal
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.node_table import Mask, Numbers
@@ -58,16 +58,15 @@ class GpuFit(Filter):
         assert context.request
         table, bounds = context.table, []
         for gpu_slice in context.request.slices:
-            slots = (table.size if empty else table.free * _fitting_gpus(context, gpu_slice)) // (
-                gpu_slice.gpu_memory // GIB
-            )
+            room = table.size if empty else table.free * _fitting_gpus(context, gpu_slice)
+            slots = room // table.gib_for(gpu_slice)
             if gpu_slice.percent:
                 slots = np.minimum(slots, (WHOLE_PERCENT if empty else table.percent) // gpu_slice.percent)
             bounds.append(slots.sum(axis=0) // gpu_slice.gpus * ((slots > 0).sum(axis=0) >= gpu_slice.gpus))
         return np.minimum.reduce(bounds)
 
     def is_exact(self, context: CycleContext) -> bool:
-        return context.request is not None and len(context.request.slices) == 1
+        return context.request is not None and len(context.request.slices) == 1 and not context.pod.whole_gpus
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
         return why_not(context, info)
@@ -80,7 +79,7 @@ class GpuFit(Filter):
 
 def _fitting_gpus(context: CycleContext, gpu_slice: ContainerRequest) -> Mask:
     table = context.table
-    fitting_gpus: Mask = table.free >= gpu_slice.gpu_memory // GIB
+    fitting_gpus: Mask = table.free >= table.gib_for(gpu_slice)
     if gpu_slice.percent == WHOLE_PERCENT:
         return fitting_gpus & ~table.shared
     return fitting_gpus & (table.percent >= gpu_slice.percent) if gpu_slice.percent else fitting_gpus

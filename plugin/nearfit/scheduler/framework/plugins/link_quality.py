@@ -24,7 +24,7 @@ def _multi_gpu_slices(context: CycleContext) -> list[ContainerRequest]:
 
 class LinkQuality(Filter, Scorer):
     def pre_filter(self, context: CycleContext) -> Status:
-        return SUCCESS if _multi_gpu_slices(context) else SKIP
+        return SUCCESS if _multi_gpu_slices(context) or context.pod.whole_gpus > 1 else SKIP
 
     def filter(self, context: CycleContext) -> Mask:
         return context.table.alive
@@ -48,8 +48,11 @@ class LinkQuality(Filter, Scorer):
         """Nodes with the same topology and the same free GPUs are searched only once."""
         table, columns = context.table, np.flatnonzero(feasible)
         scores = np.zeros(len(table))
-        for gpu_slice in _multi_gpu_slices(context):
-            fitting_gpus = context.fitting_gpus[gpu_slice][:, columns]
+        sets = [(context.fitting_gpus[gpu_slice], gpu_slice.gpus) for gpu_slice in _multi_gpu_slices(context)]
+        if context.pod.whole_gpus > 1:
+            sets.append((table.idle, context.pod.whole_gpus))
+        for candidates, count in sets:
+            fitting_gpus = candidates[:, columns]
             kinds = table.topology[columns].astype(np.int64)
             for byte in np.packbits(fitting_gpus, axis=0):
                 kinds = np.unique(kinds * 256 + byte, return_inverse=True)[1]
@@ -57,7 +60,7 @@ class LinkQuality(Filter, Scorer):
             for at in np.unique(kinds, return_index=True)[1]:
                 machine = table.info(columns[at]).state.machine
                 free = [machine.gpus[row].uuid for row in np.flatnonzero(fitting_gpus[:, at])]
-                best.append(set_score(machine.links, best_set(machine.links, free, gpu_slice.gpus)))
+                best.append(set_score(machine.links, best_set(machine.links, free, count)))
             scores[columns] += np.array(best)[kinds]
         return scores
 

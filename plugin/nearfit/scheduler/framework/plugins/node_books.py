@@ -3,7 +3,7 @@
 The plugin is named after the annotation nearfit.io/books. Its name is public, as a metric's label value.
 """
 
-from nearfit.scheduler.framework.node_info import NodeInfo
+from nearfit.scheduler.framework.node_info import LOST_RECORD, NodeInfo
 from nearfit.scheduler.framework.node_table import Mask
 from nearfit.scheduler.framework.plugin import CycleContext, Filter
 from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unresolvable
@@ -11,7 +11,7 @@ from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unresolvab
 
 class NodeBooks(Filter):
     def pre_filter(self, context: CycleContext) -> Status:
-        return SUCCESS if context.request else SKIP
+        return SUCCESS if context.pod.needs_node_state else SKIP
 
     def filter(self, context: CycleContext) -> Mask:
         return context.table.has_state
@@ -19,6 +19,4 @@ class NodeBooks(Filter):
     if_empty = filter
 
     def explain(self, context: CycleContext, info: NodeInfo) -> Status:
-        return unresolvable(
-            info.node.state_error or "the node has lost its record of a running pod's allocation"
-        )
+        return unresolvable(info.node.state_error or LOST_RECORD)

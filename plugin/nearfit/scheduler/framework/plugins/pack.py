@@ -11,6 +11,10 @@ def _allocated_ratio(context: CycleContext) -> Numbers:
     table = context.table
     if context.request and context.request.slices:
         return 1 - table.gpus_free / np.maximum(table.gpus, 1)
+    if context.pod.whole_gpus:
+        return 1 - np.where(table.has_one_pool, table.gpus_free, table.whole) / np.maximum(
+            table.whole_total, 1
+        )
     return 1 - table.cpu / np.maximum(table.cpu_total, 1)
 
 
@@ -23,6 +27,8 @@ class Pack(Scorer):
 
 
 class Spread(Scorer):
+    spares_idle_gpus = False
+
     def score(self, context: CycleContext, feasible: Mask) -> Numbers:
         return -_allocated_ratio(context)
 

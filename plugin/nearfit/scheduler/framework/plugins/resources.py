@@ -1,13 +1,13 @@
-"""CPU, memory, whole GPUs and pods. kube-scheduler counts these, except when we ask what would happen."""
+"""CPU, memory and pods. kube-scheduler counts these, except when we ask what would happen."""
 
 import numpy as np
 
-from nearfit.model import names
 from nearfit.model.allocation import Allocation
 from nearfit.model.units import in_gib
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.node_table import Mask, Numbers
 from nearfit.scheduler.framework.plugin import CycleContext, Filter
+from nearfit.scheduler.framework.plugins.device_ids import lacking_ids
 from nearfit.scheduler.framework.pods import Pod
 from nearfit.scheduler.framework.status import SUCCESS, Status, unschedulable
 
@@ -21,11 +21,7 @@ class Resources(Filter):
 
     def capacity(self, context: CycleContext, *, empty: bool) -> Numbers | None:
         table, pod = context.table, context.pod
-        pairs = (
-            [(table.cpu_total, pod.cpu), (table.whole_total, pod.whole_gpus)]
-            if empty
-            else [(table.pods, 1), *_needs(context)]
-        )
+        pairs = [(table.cpu_total, pod.cpu)] if empty else [(table.pods, 1), *_needs(context)]
         bounds = [free // need for free, need in pairs if need]
         return np.minimum.reduce(bounds) if bounds else None
 
@@ -43,20 +39,18 @@ class Resources(Filter):
 
 def _needs(context: CycleContext) -> list[tuple[Numbers, int]]:
     table, pod = context.table, context.pod
-    each = (table.cpu, pod.cpu), (table.memory, pod.memory), (table.whole, pod.whole_gpus)
+    each = (table.cpu, pod.cpu), (table.memory, pod.memory)
     return [(free, need) for free, need in each if need]
 
 
 def lacking_resource(pod: Pod, info: NodeInfo) -> str:
-    cpu, memory, whole, pods = (max(0, amount) for amount in info.free)
+    cpu, memory, _, pods = (max(0, amount) for amount in info.free)
     if cpu < pod.cpu:
         return f"needs {pod.cpu / 1000:g} CPUs; the node has {cpu / 1000:g}"
     if memory < pod.memory:
         return f"needs {in_gib(pod.memory)} GiB of memory; the node has {in_gib(memory)}"
-    if whole < pod.whole_gpus:
-        return f"needs {pod.whole_gpus} of {names.WHOLE_GPU}; the node has {whole}"
     free = info.other_resources_free if pod.other_resources else {}
     for name, size in pod.other_resources:
         if free.get(name, size) < size:
             return f"needs {size} of {name}; the node has {max(0, free[name])}"
-    return "" if pods else f"the node is at its limit of {info.node.most_pods} pods"
+    return lacking_ids(pod, info) if pods else f"the node is at its limit of {info.node.most_pods} pods"

@@ -1,0 +1,60 @@
+"""The kubelet fails a pod for good if it has too few free device IDs for it. This also counts whole GPUs."""
+
+from nearfit.model import names
+from nearfit.scheduler.framework.node_info import GPU_RESOURCES, NodeInfo
+from nearfit.scheduler.framework.node_table import Mask, Numbers
+from nearfit.scheduler.framework.plugin import CycleContext, Filter
+from nearfit.scheduler.framework.pods import Pod
+from nearfit.scheduler.framework.status import SKIP, SUCCESS, Status, unschedulable
+
+
+class DeviceIds(Filter):
+    is_cheap_to_explain = False
+
+    def pre_filter(self, context: CycleContext) -> Status:
+        context.state[self.name] = needs = _needs(context.pod)
+        return SUCCESS if needs else SKIP
+
+    def filter(self, context: CycleContext) -> Mask:
+        fits = context.table.alive
+        for resource, need in context.state[self.name].items():
+            fits = fits & (context.table.free_ids(resource) >= need)
+        return fits
+
+    def if_empty(self, context: CycleContext) -> Mask:
+        return context.table.whole_total >= context.pod.whole_gpus
+
+    def capacity(self, context: CycleContext, *, empty: bool) -> Numbers | None:
+        table, count = context.table, context.pod.whole_gpus
+        return (table.whole_total if empty else table.whole) // count if count else None
+
+    def explain(self, context: CycleContext, info: NodeInfo) -> Status:
+        return unschedulable(lacking_ids(context.pod, info))
+
+    def closeness(self, context: CycleContext) -> Numbers:
+        """Among nodes with none free, one that has such GPUs at all is closer."""
+        table = context.table
+        if context.pod.whole_gpus:
+            return 2 * table.whole + (table.whole_total >= context.pod.whole_gpus)
+        return table.free_ids(next(iter(context.state[self.name])))
+
+
+def _needs(pod: Pod) -> dict[str, int]:
+    return {name: need for name in GPU_RESOURCES if (need := pod.total(name))} if pod.limits else {}
+
+
+def lacking_ids(pod: Pod, info: NodeInfo) -> str:
+    needs = _needs(pod)
+    free = info.free_ids() if needs else {}
+    for name, need in needs.items():
+        if free[name] >= need:
+            continue
+        is_ours = name != names.WHOLE_GPU or info.node.has_one_pool
+        if is_ours and name in info.node.unserved:
+            return f"the node's status offers no {name}; is the nearfit DaemonSet running there?"
+        if name == names.WHOLE_GPU and not (
+            is_ours and info.waiting_pods and len(info.state.idle_gpus()) >= need
+        ):
+            return info.too_few_whole(need)
+        return f"needs {need} of {name}; pods that wait on the node leave {max(0, free[name])}"
+    return ""
