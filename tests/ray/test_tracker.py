@@ -9,6 +9,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from pytest import approx
 
+from nearfit.model.request import ContainerRequest
 from nearfit.ray import series
 from nearfit.ray.objects import Name, read_object
 from nearfit.ray.records import RESULTS
@@ -19,6 +20,7 @@ from nearfit.runtime.scrapes import ScrapeCache
 from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, samples
 from tests.support.ray import condition, pod_labels, stamp, stored
 from tests.support.scheduler import node_object, stored_pod
+from tests.support.scheduling import in_pool
 from tests.support.values import ask, filled, machine, request
 
 DURATION = "kuberay_job_execution_duration_seconds"
@@ -97,6 +99,28 @@ def test_a_job_holds_what_its_clusters_pods_do(scene):
     assert scene("ray_numa_memory_assigned_bytes")["job"] == 8 * GIB
     assert scene(SECONDS) == {"job": 225, "c": 225}
     assert scene("ray_namespace_gpu_assigned_seconds_total", "namespace") == {"default": 225}
+
+
+def test_in_one_pool_a_percent_alone_waits_for_its_allocation_and_a_whole_gpu_has_its_memory(scene):
+    on = in_pool(machine([(40, 0), (80, 0)]))
+    scene.node(node_object("n", on))
+    for name, cluster, limits in (("pod-0", "alone", {PERCENT: 25}), ("w", "whole", {WHOLE: 1})):
+        scene.put("RayCluster", cluster)
+        scene.pod(name, cluster, limits, phase="Pending")
+    assert scene("ray_pods_waiting") == {"alone": 1, "whole": 0}
+    scene.node(node_object("n", filled(on, request(ContainerRequest("main", 1, percent=25), uuids="GPU-1"))))
+    assert scene("ray_gpu_assigned") == {"alone": 0.25, "whole": 1}
+    assert scene("ray_gpu_memory_assigned_bytes") == {"alone": 20 * GIB, "whole": 60 * GIB}
+
+
+def test_without_the_annotation_a_gpus_size_does_not_shrink_by_what_a_percent_alone_takes(scene):
+    labels, allocatable = {MEMORY: "80"}, {MEMORY: "40", PERCENT: "100"}
+    scene.node({"metadata": {"name": "n", "labels": labels}, "status": {"allocatable": allocatable}})
+    for name, limits in (("alone", {PERCENT: 50}), ("sized", {MEMORY: 20})):
+        scene.put("RayCluster", name)
+        scene.pod(name, name, limits)
+    assert scene("ray_gpu_assigned") == {"alone": 0.5, "sized": 0.25}
+    assert scene("ray_gpu_memory_assigned_bytes") == {"alone": 40 * GIB, "sized": 20 * GIB}
 
 
 def test_waits_overlap_and_include_the_time_on_the_node(scene):

@@ -15,7 +15,7 @@ from nearfit.formats.annotation import encode
 from nearfit.kube.client import ApiServer
 from nearfit.model.state import NodeState
 from tests.support.cluster import container, pod
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, Service, nearfit
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE, Service, nearfit
 from tests.support.waiting import eventually
 
 BOOKS, PLAN = "nearfit.io/books", "nearfit.io/plan"
@@ -59,6 +59,7 @@ def node_object(name, state, published=None, labels=None, cpu=64):
         gpus, numa = state.machine.gpus, state.machine.numa
         totals = {MEMORY: sum(gpu.allocatable for gpu in gpus) // GIB, PERCENT: 100 * len(gpus), COUNT: 1000}
         totals[HOST] = sum(node.allocatable for node in numa) // GIB
+        totals |= {WHOLE: whole} if (whole := sum(gpu.can_be_whole for gpu in gpus)) else {}
         room |= {key: str(total) for key, total in totals.items()}
         state = encode(state, published or time.time())
     return {

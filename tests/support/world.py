@@ -182,12 +182,13 @@ class World:
         self.delete(found.uid)
 
     def _assert_not_oversold(self, node):
-        used = Counter()
+        used, gpus = Counter(), self.nodes[node].state.machine.gpu
         for other in self.pods.values():
             if other.node == node and names.PLAN in other.annotations:
-                gpus = read_plan(other.annotations[names.PLAN]).gpus["main"]
-                used.update({uuid: other.total(MEMORY) * GIB // len(gpus) for uuid in gpus})
-        gpus = self.nodes[node].state.machine.gpu
+                plan = read_plan(other.annotations[names.PLAN]).gpus
+                used.update({uuid: gpus[uuid].allocatable for uuid in plan.get(names.WHOLE_GPU, ())})
+                sliced = plan.get("main", ())
+                used.update({uuid: other.total(MEMORY) * GIB // len(sliced) for uuid in sliced})
         assert all(size <= gpus[uuid].allocatable for uuid, size in used.items()), f"{node} is oversold"
 
     # Each of these is one step of one party. They may come in any order.

@@ -116,7 +116,10 @@ def read_pod(raw: msgspec.Raw) -> RayPod:
         _bound(pod, found.status),
         _first_ran(pod, found.status),
         pod.running,
-        *map(pod.total, (names.GPU_MEMORY, names.GPU_PERCENT, names.WHOLE_GPU, names.NUMA_MEMORY)),
+        pod.total(names.GPU_MEMORY),
+        pod.total(names.GPU_PERCENT),
+        pod.whole_gpus,
+        pod.total(names.NUMA_MEMORY),
         _percent_alone(pod),
     )
 
