@@ -45,8 +45,9 @@ def test_manifests_with_nothing_to_convert_pass_unchanged():
 
 UNREADABLE = {
     "indentation": (b"a:\n  b: 1\n c: 2\n", "in.yaml:3:2: this is not YAML"),
+    "a tab": (b"a:\n\tb: 1\n", r"in.yaml:2:1: this is not YAML at '\t'"),
     "a template": (b"image: {{ .Values.image }}\n", "in.yaml:1:9: a key is a map or a list"),
-    "joined JSON": (b"{}\n{}\n", "with --- between documents"),
+    "joined JSON": (b"{}\n{}\n", "put --- between documents"),
     "UTF-16": ("a: 1".encode("utf-16"), "in.yaml:1: this is not UTF-8"),
     "a control character": (
         "é: 1\nb: \x1b\n".encode(),
@@ -54,7 +55,7 @@ UNREADABLE = {
     ),
     "a cycle": (b"a: &a [*a]\n", "in.yaml:1:8: the alias 'a' names no earlier value"),
     "a merged list": (b"<<: [1]\n", "in.yaml:1:1: << merges something that is not a map"),
-    "size": (b"#" * (LARGEST_INPUT + 1), "over the limit of 8 MiB"),
+    "size": (b"#" * (LARGEST_INPUT + 1), "over the limit of 4 MiB"),
     "nesting": (b"[" * 1_000_000, "nested more than 100 deep"),
     "nesting by alias": (
         "".join(["- &0 a\n", *(f"- &{n + 1} [*{n}]\n" for n in range(999))]).encode(),
@@ -62,7 +63,7 @@ UNREADABLE = {
     ),
     "an alias bomb": (
         "".join(["- &0 a\n", *(f"- &{n + 1} [*{n}, *{n}]\n" for n in range(60))]).encode(),
-        "over 1,000,000 values",
+        "over 500,000 values",
     ),
 }
 

@@ -1,5 +1,6 @@
 """`nearfit convert`: reads manifests, and writes them with HAMi's and KAI's requests as ours."""
 
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -12,13 +13,15 @@ from nearfit.convert.manifests import BOM, convert_text
 from nearfit.model.errors import NearfitError, printable, quote
 from nearfit.model.units import MIB
 
-LARGEST_INPUT = 8 * MIB
+LARGEST_INPUT = 4 * MIB
 _STDIN = "-"
 
 
 def run_convert(files: Sequence[str], scheduler_name: str) -> None:
     if not re.fullmatch("[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", scheduler_name):
         raise NearfitError(f"--scheduler-name is {quote(scheduler_name)}. Write a name such as nearfit.")
+    # Nearly every object lives until the command ends, and looking for garbage would double its time.
+    gc.disable()
     # Every file is read first, so that one that is unreadable leaves no partial output for kubectl to apply.
     results = []
     for file in files or [_STDIN]:

@@ -10,11 +10,11 @@ import yaml
 from nearfit.convert.values import Path
 from nearfit.model.errors import NearfitError, printable, quote
 
-MOST_VALUES = 1_000_000
+MOST_VALUES = 500_000
 DEEPEST = 100
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TOO_DEEP = f"values are nested more than {DEEPEST} deep. Is it a manifest?"
-_FIX = "Give YAML or JSON with --- between documents, and render any template first."
+_FIX = "Indent with spaces, put --- between documents, and render any template first."
 # JSON spells an emoji as two escapes that libyaml refuses. A stand-in of equal length keeps the positions.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
@@ -110,7 +110,10 @@ def parse(text: str) -> list[Document]:
         # libyaml reads ahead, so it can reach its own limit before we see ours.
         if "nesting depth" in str(error.problem):
             raise Unreadable(offset, _TOO_DEEP) from None
-        raise Unreadable(offset, f"this is not YAML ({printable(str(error.problem))}). {_FIX}") from None
+        # The character alone shows a tab, and cannot put a Secret's value in a log.
+        found = f" at {text[offset]!a}" if offset < len(text) else ""
+        cause = printable(str(error.problem))
+        raise Unreadable(offset, f"this is not YAML{found} ({cause}). {_FIX}") from None
     except yaml.reader.ReaderError as error:
         character = chr(int(error.character))
         raise Unreadable(
