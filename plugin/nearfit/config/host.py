@@ -90,10 +90,11 @@ class GpuSettings(HealthSettings):
     whole_gpus: Annotated[
         GpuSelection,
         Option(
-            "none",
+            "auto",
             "LIST",
             values.gpu_selection,
-            "GPUs to advertise as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
+            "With auto, an idle GPU is given whole or sliced, as pods ask. Otherwise, the GPUs to advertise "
+            "as nvidia.com/gpu instead of in slices: none, all, or indexes or UUIDs.",
         ),
     ]
     gpu_backend: Annotated[str, one_of("nvml", "simulated", "none", help="Where GPUs come from.")]

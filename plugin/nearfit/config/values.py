@@ -187,6 +187,7 @@ class GpuSelection:
     everything: bool = False
     entries: frozenset[str] = frozenset()
     """Indexes, and UUIDs in lower case."""
+    auto: bool = False
 
     def has(self, index: int, uuid: GpuUuid) -> bool:
         return self.everything or str(index) in self.entries or uuid.lower() in self.entries
@@ -195,11 +196,11 @@ class GpuSelection:
 def gpu_selection(text: str) -> GpuSelection:
     items = _items(text)
     words = [item.lower() for item in items]
-    if words in ([], ["none"], ["all"]):
-        return GpuSelection(everything=words == ["all"])
+    if words in ([], ["none"], ["all"], ["auto"]):
+        return GpuSelection(everything=words == ["all"], auto=words == ["auto"])
     for item in items:
         if not _is_index(item) and not re.fullmatch("(?i)gpu-[0-9a-z-]+", item):
             raise NearfitError(
-                f"{quote(item)} is not a GPU's index or UUID. Write none, all, or a list such as 0,1."
+                f"{quote(item)} is not a GPU's index or UUID. Write auto, none, all, or a list such as 0,1."
             )
     return GpuSelection(entries=frozenset(str(int(word)) if _is_index(word) else word for word in words))

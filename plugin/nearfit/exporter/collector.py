@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import replace
 from typing import Protocol
 
 from nearfit.config.exporter import ExporterSettings
@@ -164,7 +165,8 @@ class Collector:
                     container.overrun = (
                         container.is_over and (gpu.uuid, container.ref) in self._view.overruns()
                     )
-        found = GpuSnapshot(gpu, containers, *self._assigned(gpu, state, allocations))
+        shown = replace(gpu, pool=state.pool(gpu))
+        found = GpuSnapshot(shown, containers, *self._assigned(gpu, state, allocations))
         found.xids = {xid.code: count for xid, count in self._source.xids.items() if xid.uuid == gpu.uuid}
         if (device := self._source.inventory.devices.get(gpu.index)) and device.uuid == gpu.uuid:
             found.bus_id, found.mig = device.bus_id, device.mig

@@ -97,6 +97,11 @@ class Inventory:
             yield f"{missing.describe()} Run 'nearfit doctor'."
         if problem := driver_problem(inventory.driver):
             yield f"{problem} {UPGRADE_DRIVER}"
+        # One list may serve many nodes, so another node's UUID is no fault.
+        if others := [entry for entry in self._unmatched_entries() if not entry.isdigit()]:
+            more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+            uuid = quote(f"GPU{others[0].removeprefix('gpu')}")
+            yield f"--whole-gpus names {uuid}{more}, which this node does not have and ignores."
         yield from self._holds.warnings()
         if indexes := [gpu.index for gpu in self._hardware.gpus if self._misses_xids(gpu.uuid)]:
             yield f"NVML does not pass on the Xids of GPU {join_ids(indexes)}, so its errors may be missed."
@@ -106,21 +111,24 @@ class Inventory:
         return reading is not None and reading.failures.get("xids") == FAILED
 
     def unmatched_selection(self) -> str:
-        """Returns an error message if --whole-gpus names an unknown GPU, once every GPU is known."""
-        if not self._settings.whole_gpus.entries:
+        """Returns an error message if --whole-gpus has an index that no GPU has."""
+        if not (unknown := [entry for entry in self._unmatched_entries() if entry.isdigit()]):
             return ""
+        return (
+            f"--whole-gpus names {quote(unknown[0])}, which is not one of this node's "
+            f"{self._source.inventory.count} GPUs. Use the indexes or UUIDs that 'nvidia-smi -L' lists."
+        )
+
+    def _unmatched_entries(self) -> list[str]:
+        """It is empty until every GPU is known."""
+        if not self._settings.whole_gpus.entries:
+            return []
         inventory = self._refresh()
         # The flag may name a missing GPU, which must not keep the others from being advertised.
         if not inventory.complete or inventory.unreadable or self._source.expects_more:
-            return ""
+            return []
         known = {text for d in inventory.devices.values() for text in (str(d.index), d.uuid.lower())}
-        unknown = self._settings.whole_gpus.entries - known
-        if not unknown:
-            return ""
-        return (
-            f"--whole-gpus names {quote(min(unknown))}, which is not one of this node's "
-            f"{inventory.count} GPUs. Use the indexes or UUIDs that 'nvidia-smi -L' lists."
-        )
+        return sorted(self._settings.whole_gpus.entries - known)
 
     def _describe(self, inventory: DeviceInventory) -> Machine:
         gpus = tuple(self._gpu(device) for device in inventory.devices.values())
@@ -159,7 +167,9 @@ class Inventory:
         )
 
     def _pool(self, index: int, uuid: GpuUuid, allocatable: int) -> Pool:
-        return Pool.WHOLE if self._settings.whole_gpus.has(index, uuid) or not allocatable else Pool.SLICES
+        if self._settings.whole_gpus.has(index, uuid) or not allocatable:
+            return Pool.WHOLE
+        return Pool.AUTO if self._settings.whole_gpus.auto else Pool.SLICES
 
     def _numa_of(self, device: Device) -> NumaId | None:
         node = pci_numa_node(self._settings.sys_root, device.bus_id)

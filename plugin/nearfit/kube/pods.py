@@ -75,6 +75,8 @@ class Pod:
     """The bytes of memory requested, by container. Init containers other than sidecars are left out."""
     mirror_of: str = ""
     """The UID of the static pod that it claims to mirror. Any pod's author can write this."""
+    whole_gpus: int = 0
+    """The sum of its containers' limits on nvidia.com/gpu."""
 
     @property
     def reference(self) -> ObjectRef:
@@ -108,6 +110,7 @@ def _parse(raw: msgspec.Raw, kept: Collection[str], kept_labels: Collection[str]
         },
         {c.name: _amounts(c.resources.requests, ["memory"]).get("memory", 0) for c in lasting},
         mirror_of,
+        sum(sum(_amounts(c.resources.limits, [names.WHOLE_GPU]).values()) for c in containers),
     )
 
 
@@ -156,6 +159,9 @@ class NodePods:
         """Finds a pod by the UID that the kubelet uses."""
         pod = self._informer.items.get(uid)
         return pod if pod and not pod.mirror_of else self._mirror_of(uid)
+
+    def unfinished(self) -> list[Pod]:
+        return [pod for pod in list(self._informer.items.values()) if not pod.finished]
 
     def reference(self, uid: PodUid) -> ObjectRef | None:
         """None if there is no such pod. Raises NearfitError while that cannot be told."""

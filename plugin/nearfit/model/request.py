@@ -1,6 +1,6 @@
 """What a pod asks for, validated."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -56,6 +56,10 @@ class ContainerRequest:
             return cls(container, *_amounts(limits))
         except InvalidRequest as error:
             raise InvalidRequest(f"container {quote(container)}: {error}") from None
+
+
+def asks_for_slice(resources: Container[str]) -> bool:
+    return names.GPU_MEMORY in resources or names.GPU_PERCENT in resources
 
 
 def _amounts(limits: Mapping[str, int]) -> tuple[int, int, int, int]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from nearfit.cli.doctor.findings import Finding, Node, Result, from_text, ok, skipped
-from nearfit.model.machine import Pool
 from nearfit.node import delivery
 from nearfit.node.frontends.deviceplugin.whole_specs import WholeSpecs
 
@@ -21,6 +20,6 @@ def toolkit(node: Node) -> Iterator[Finding]:
 
 
 def _stale_specs(node: Node) -> list[delivery.Finding]:
-    whole = [gpu for gpu in node.delivery.survey.gpus if gpu.pool is Pool.WHOLE]
+    whole = [gpu for gpu in node.delivery.survey.gpus if gpu.can_be_whole]
     _, stale = WholeSpecs(node.settings, node.delivery).nvidias_specs(whole, contested=False)
     return [delivery.Finding(text, blocks=True) for text in stale.values()]

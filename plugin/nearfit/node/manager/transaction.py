@@ -1,6 +1,6 @@
 """Changes to the node's state that reach the checkpoint together, in one write, or not at all."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from nearfit.model.allocation import Allocation, Source
@@ -16,9 +16,21 @@ class Transaction:
         """With the changes so far. Only the manager assigns to it."""
         self._boot_id = boot_id
 
-    def allocate(self, request: PodRequest) -> Allocation | Refusal:
-        """Chooses by the fit rule."""
+    def allocate(
+        self,
+        request: PodRequest,
+        take: Callable[[Collection[GpuUuid]], Mapping[GpuUuid, str]] = lambda uuids: {},
+    ) -> Allocation | Refusal:
+        """Chooses by the fit rule.
+
+        `take` gets the chosen GPUs, and returns any that another thread has promised during the search.
+        The search then starts again without those.
+        """
+        is_new = request.pod not in self.state.of(request.source)
         outcome = place(self.state, request)
+        while is_new and isinstance(outcome, Allocation) and (lost := take(outcome.loads)):
+            self.set_promised({**self.state.promised, **lost})
+            outcome = place(self.state, request)
         if isinstance(outcome, Allocation):
             self.restore(outcome := replace(outcome, boot_id=self._boot_id))
         return outcome

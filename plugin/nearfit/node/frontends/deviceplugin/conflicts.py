@@ -110,4 +110,7 @@ def _advertised_by_others(
         text = "" if resource in ours else " ".join(id_ for id_ in ids if id_ not in own)
         if gpus := {uuid for uuid in machine.gpu if uuid in text}:
             advertised[resource] = gpus
+        elif text and resource == names.WHOLE_GPU and not all(id_.startswith("GPU-") for id_ in ids):
+            # These IDs do not say which GPUs they are, but they are not ours.
+            advertised[resource] = set(machine.gpu)
     return advertised

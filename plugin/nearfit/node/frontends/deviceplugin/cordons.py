@@ -8,12 +8,14 @@ from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.frontends.deviceplugin.conflicts import Conflict
 
+CONFLICT = "another GPU plugin"
+
 
 def cordon_reason(
     gpu: Gpu, state: NodeState, conflict: Conflict | None, foreign_ids: Iterable[tuple[PodUid, str, str]]
 ) -> str:
     if conflict and gpu.uuid in conflict.gpus:
-        return f"another GPU plugin, {conflict.name}, advertises it; remove one of the two"
+        return f"{CONFLICT}, {conflict.name}, advertises it; remove one of the two"
     if state.unaccounted:
         return f"pod {min(state.unaccounted)} may be using it, and every record of its allocation was lost"
     if gpu.pool is Pool.WHOLE and gpu.uuid in state.sliced:

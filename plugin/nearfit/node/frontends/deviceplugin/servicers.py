@@ -1,30 +1,24 @@
 """The kubelet's calls. They run on the event loop, so none may wait for a disk, a lock or NVML."""
 
 import asyncio
-import contextlib
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 
 from grpc import StatusCode
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.host.cdi import GPU_UUIDS, VISIBLE_DEVICES
+from nearfit.host.cdi import VISIBLE_DEVICES
 from nearfit.kubelet.calls import BadRequest, Context, KubeletMetrics, Metered, call
-from nearfit.model import names
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.units import GpuUuid, PodUid
+from nearfit.model.request import asks_for_slice
 from nearfit.node.frontends.deviceplugin.device_lists import DeviceList, Item
 from nearfit.node.frontends.deviceplugin.requests import NotSeenYet
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
 from nearfit.node.frontends.deviceplugin.slices import Refused
-from nearfit.node.frontends.deviceplugin.whole_admission import Admission, OutOfUse, WholeGpuSnapshot
-from nearfit.placement.links import best_set, least_linked_first
 
 Prepare = Callable[[frozenset[str]], Awaitable[None]]
 
 # These add up to 13 s. The kubelet waits 30 s for PreStartContainer.
 _PAUSES_FOR_API_SERVER = [0.00625 * 2**n for n in range(11)]
-_CGROUP_READ_TIMEOUT = 1
 
 
 class UnknownDevices(NearfitError):
@@ -49,6 +43,8 @@ class Servicer(Metered):
         self.resource, self.metrics = resource, metrics
         self.device_list = DeviceList({})
         self.watchers = 0
+        self.sent: Mapping[str, Item] = {}
+        """The last list that a stream has taken."""
         metrics.watchers.labels(resource).set_function(lambda: self.watchers)
         self.on_watcher_change: Callable[[bool], None] = lambda joined: None
         self._listed: Mapping[str, Item] = {}
@@ -78,8 +74,9 @@ class Servicer(Metered):
         self.watchers += 1
         self.on_watcher_change(True)
         while True:
-            changed = self._changed
+            changed, items = self._changed, self._listed
             yield self._listing
+            self.sent = items
             await changed.wait()
 
     @call
@@ -124,10 +121,13 @@ class Servicer(Metered):
 
     def _check(self, ids: Collection[str]) -> frozenset[str]:
         distinct = frozenset(ids)
-        if not distinct <= self.device_list.items.keys():
-            unknown = min(distinct - self.device_list.items.keys())
+        listed = self.device_list
+        if not distinct <= listed.items.keys() and (
+            unknown := distinct.difference(listed.items, listed.withdrawn)
+        ):
             raise BadRequest(
-                f"{quote(unknown)} is not a device ID of {self.resource}. Use those that ListAndWatch gives."
+                f"{quote(min(unknown))} is not a device ID of {self.resource}. "
+                "Use those that ListAndWatch gives."
             )
         if not ids or len(distinct) < len(ids):
             raise BadRequest(f"a request for {self.resource} must name each of its IDs once")
@@ -145,7 +145,7 @@ class CountedServicer(Servicer):
 
     async def _allocate(self, ids: frozenset[str], reply: api.ContainerAllocateResponse) -> None:
         reply.cdi_devices.add(name=new_cdi_name())
-        if self.resource == names.GPU_MEMORY:
+        if asks_for_slice([self.resource]):
             # The spec overrides this. A runtime that ignores CDI would otherwise obey the image's "all".
             reply.envs[VISIBLE_DEVICES] = "void"
 
@@ -156,61 +156,6 @@ class CountedServicer(Servicer):
             except NotSeenYet:
                 await asyncio.sleep(pause)
         return await self._prepare(ids)
-
-
-class WholeServicer(Servicer):
-    """The kubelet chooses and remembers whole GPUs, so their containers restart even while we are down."""
-
-    options = api.DevicePluginOptions(get_preferred_allocation_available=True)
-
-    def __init__(
-        self,
-        metrics: KubeletMetrics,
-        snapshot: Callable[[], WholeGpuSnapshot],
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        super().__init__(names.WHOLE_GPU, metrics)
-        self._snapshot = snapshot
-        self._admission = Admission(clock)
-
-    async def _prefer(self, available: list[str], required: list[str], size: int) -> Sequence[str]:
-        snapshot, offered = self._snapshot(), set(available)
-        in_order = [GpuUuid(id_) for id_ in self.device_list.items if id_ in offered]
-        occupied = await _occupied(snapshot, in_order)
-        candidates = least_linked_first(self.device_list.links, in_order)
-        usable = [uuid for uuid in candidates if self._is_usable(uuid, snapshot) or uuid in required]
-        free = [uuid for uuid in usable if uuid not in occupied or uuid in required]
-        idle = [uuid for uuid in free if uuid not in snapshot.used or uuid in required]
-        best = next(some for some in (idle, free, usable, candidates) if len(some) >= size)
-        return best_set(self.device_list.links, best, size, list(map(GpuUuid, required)))
-
-    async def _allocate(self, ids: frozenset[str], reply: api.ContainerAllocateResponse) -> None:
-        snapshot = self._snapshot()
-        in_order = [GpuUuid(id_) for id_ in self.device_list.items if id_ in ids]
-        for uuid in in_order:
-            if not self._is_usable(uuid, snapshot):
-                raise OutOfUse(f"{uuid} is out of use, and 'nearfit status' says why. Create the pod again.")
-        for name in self._admission.cdi_names(snapshot, in_order, await _occupied(snapshot, in_order)):
-            reply.cdi_devices.add(name=name)
-        reply.envs[VISIBLE_DEVICES] = reply.envs[GPU_UUIDS] = ",".join(in_order)
-
-    def _is_usable(self, uuid: GpuUuid, snapshot: WholeGpuSnapshot) -> bool:
-        return (
-            uuid in snapshot.offered
-            and uuid in self.device_list.items
-            and self.device_list.items[uuid].healthy
-        )
-
-
-async def _occupied(snapshot: WholeGpuSnapshot, uuids: Collection[GpuUuid]) -> Mapping[str, PodUid]:
-    """Reads the cgroups, since the last holder has usually just ended, after the last reconciliation."""
-    last: dict[str, PodUid] = {
-        uuid: min(snapshot.holders[uuid]) for uuid in uuids if uuid in snapshot.holders
-    }
-    if last:
-        with contextlib.suppress(TimeoutError, NearfitError):
-            return await asyncio.wait_for(asyncio.to_thread(snapshot.occupied, last), _CGROUP_READ_TIMEOUT)
-    return last
 
 
 def listing(device_list: DeviceList) -> api.ListAndWatchResponse:

@@ -12,7 +12,7 @@ from nearfit.kubelet.device_checkpoint import PodDevices
 from nearfit.model.allocation import Allocation, DeviceShare
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu, Machine
-from nearfit.model.names import GPU_MEMORY
+from nearfit.model.request import asks_for_slice
 from nearfit.model.units import GpuUuid, NumaId, PodUid, join_ids
 from nearfit.node.delivery import Delivery, Route, Undeliverable
 from nearfit.node.frontends.deviceplugin.requests import guess_concurrency_groups
@@ -81,7 +81,7 @@ class SliceSpecs:
                 )
             # An allocation that was rebuilt while the kubelet's checkpoint was unreadable has only CDI names.
             share = shares.get(container) or shares.get(names[0])
-            if share is None and GPU_MEMORY in held.ids:
+            if share is None and asks_for_slice(held.ids):
                 raise NearfitError(
                     f"the pod was placed without container {quote(container)}. Delete the pod."
                 )

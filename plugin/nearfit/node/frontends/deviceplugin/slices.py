@@ -10,6 +10,7 @@ from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.frontends.deviceplugin import recovery
 from nearfit.node.frontends.deviceplugin.kubelet_pods import KubeletPods
+from nearfit.node.frontends.deviceplugin.promises import Promises
 from nearfit.node.frontends.deviceplugin.requests import NotSeenYet, request_of
 from nearfit.node.frontends.deviceplugin.slice_specs import SliceSpecs
 from nearfit.node.manager.manager import ResourceManager
@@ -26,12 +27,14 @@ class Slices:
         self,
         manager: ResourceManager,
         specs: SliceSpecs,
+        promises: Promises,
         kubelet_managers: KubeletManagerState,
         device_checkpoint: Path,
         log_root: Path,
     ) -> None:
         self._manager, self._specs, self._kubelet_managers = manager, specs, kubelet_managers
         self._device_checkpoint, self._log_root = device_checkpoint, log_root
+        self._promises = promises
         self._is_recovering = not manager.has_checkpoint
         self._tried_all_waiters = False
         self._waiters_tried_on: tuple[object, ...] | None = None
@@ -52,7 +55,7 @@ class Slices:
                 raise NotSeenYet.on(pods.api)
             raise Refused(state.waiting[pod])
         for pod, container in placed.items():
-            _refuse_unhealthy_gpus(state, pod, container)
+            _refuse_unusable_gpus(state, pod, container)
             self._apply(pod, state, pods)
 
     def sync(self, transaction: Transaction, pods: KubeletPods) -> None:
@@ -96,9 +99,8 @@ class Slices:
         if not devices or pod in self._manager.evicting:
             return False
         try:
-            outcome = transaction.allocate(
-                request_of(pod, devices, state.machine, self._kubelet_managers, pods.api)
-            )
+            request = request_of(pod, devices, state.machine, self._kubelet_managers, pods.api)
+            outcome = transaction.allocate(request, self._promises.take_for_slices)
         except NearfitError as error:
             unseen = isinstance(error, NotSeenYet)
             # It is normal to be a moment behind the kubelet, and not worth a write.
@@ -134,14 +136,19 @@ def _ended(state: NodeState, pods: KubeletPods) -> set[PodUid]:
 
 def _room(state: NodeState) -> tuple[object, ...]:
     """All that decides whether a pod fits."""
-    return state.machine, state.allocations, state.unaccounted, state.unallocated_use
+    return state.machine, state.allocations, state.unaccounted, state.unallocated_use, state.promised
 
 
-def _refuse_unhealthy_gpus(state: NodeState, pod: PodUid, container: str) -> None:
+def _refuse_unusable_gpus(state: NodeState, pod: PodUid, container: str) -> None:
     for share in state.of(SLICES)[pod].devices:
         for uuid in share.gpus if share.container == container else ():
             if (gpu := state.machine.gpu.get(uuid)) and gpu.fault:
                 raise Refused(
                     f"its GPU {gpu.index} is unhealthy: {gpu.fault}. "
                     "It starts when the GPU is healthy again; delete the pod to have it placed elsewhere."
+                )
+            if uuid in state.held_whole:
+                raise Refused(
+                    f"waiting for its GPU to be free: the kubelet gave {uuid} whole to another pod. "
+                    "It starts when that pod has ended; delete this pod to have it placed elsewhere."
                 )

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from nearfit.host.cgroups import PodCgroup
 from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.model.errors import NearfitError
-from nearfit.model.machine import Pool
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.frontends.deviceplugin.gates import GATE_KIND
@@ -32,10 +31,9 @@ class WholeGpuSnapshot:
     taken: float = 0
     defined: Defined = field(default_factory=Defined)
     offered: frozenset[GpuUuid] = frozenset()
-    """The GPUs in the whole pool. Other GPUs are listed only for as long as a pod holds them."""
+    """The GPUs that a new pod may be given. Others are listed as healthy only while a pod holds them."""
     holders: Mapping[GpuUuid, Mapping[PodUid, PodCgroup]] = field(default_factory=dict)
-    used: frozenset[GpuUuid] = frozenset()
-    """The GPUs whose memory is in use with no allocation."""
+    state: NodeState = field(default_factory=NodeState)
 
     @classmethod
     def of(
@@ -49,8 +47,10 @@ class WholeGpuSnapshot:
             for pod, share in (*recorded, *pods.whole_gpus(state.machine)):
                 for uuid in share.gpus if pod in pods.cgroups else ():
                     holders.setdefault(uuid, {})[pod] = pods.cgroups[pod]
-        offered = frozenset(gpu.uuid for gpu in state.machine.gpus if gpu.pool is Pool.WHOLE)
-        return cls(taken, defined, offered, holders, frozenset(state.unallocated_use))
+        offered = frozenset(
+            gpu.uuid for gpu in state.machine.gpus if gpu.can_be_whole and not gpu.unavailable
+        )
+        return cls(taken, defined, offered, holders, state)
 
     def occupied(self, uuids: Collection[str]) -> dict[str, PodUid]:
         """The GPUs whose last holder still has processes. It reads cgroups, so keep it off the loop."""
@@ -76,13 +76,14 @@ class Admission:
         self._last: dict[GpuUuid, _Reply] = {}
 
     def cdi_names(
-        self, snapshot: WholeGpuSnapshot, uuids: list[GpuUuid], occupied: Mapping[str, PodUid]
+        self, snapshot: WholeGpuSnapshot, uuids: list[GpuUuid], occupied: Mapping[str, str]
     ) -> list[str]:
+        """`occupied` says who still has processes on each GPU that is not free."""
         defined, now = snapshot.defined, self._clock()
         for uuid in () if defined.cdi_works else uuids:
             if uuid in occupied:
                 raise OutOfUse(
-                    f"pod {occupied[uuid]} still has processes on {uuid}, and without CDI this pod cannot be "
+                    f"{occupied[uuid]} still has processes on {uuid}, and without CDI this pod cannot be "
                     "made to wait for them. Create it again once they have ended."
                 )
             if uuid in defined.obstacles:

@@ -10,7 +10,7 @@ from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import Runtime
 from nearfit.model.allocation import WHOLE_GPUS
-from nearfit.model.machine import Gpu, Machine, Pool
+from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
 from nearfit.node.delivery import Delivery, NeedsClass, Route, Survey, Undeliverable
@@ -61,7 +61,7 @@ class WholeSpecs:
 
     def define(self, machine: Machine, state: NodeState, held: Set[str], *, contested: bool) -> None:
         """GPUs in `held` are defined too, since their containers may restart after the settings change."""
-        gpus = [gpu for gpu in machine.gpus if gpu.pool is Pool.WHOLE or gpu.uuid in held]
+        gpus = [gpu for gpu in machine.gpus if gpu.can_be_whole or gpu.uuid in held]
         survey, asked_for, may_work, cdi_works = self._cdi_support()
 
         theirs, stale = self.nvidias_specs(gpus, contested=contested)

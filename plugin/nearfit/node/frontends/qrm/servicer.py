@@ -10,10 +10,15 @@ from grpc import StatusCode
 from nearfit._proto.qrm import api_pb2 as api
 from nearfit.kube.pods import NodePods
 from nearfit.kubelet.calls import BadRequest, KubeletMetrics, Metered, call
-from nearfit.model import names
 from nearfit.model.allocation import QRM
 from nearfit.model.errors import NearfitError, quote
-from nearfit.model.request import ContainerRequest, InvalidRequest, PlacementOptions, PodRequest
+from nearfit.model.request import (
+    ContainerRequest,
+    InvalidRequest,
+    PlacementOptions,
+    PodRequest,
+    asks_for_slice,
+)
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.frontends.qrm import replies
@@ -151,7 +156,7 @@ class QrmServicer(Metered):
             if self._pods.is_current and not self._pods.get(request.pod):
                 await asyncio.sleep(pause)
         pod = self._pods.get(request.pod)
-        if pod is None or not any(names.GPU_MEMORY in limits for limits in pod.limits.values()):
+        if pod is None or not any(map(asks_for_slice, pod.limits.values())):
             return None
         try:
             containers = tuple(
