@@ -1,8 +1,5 @@
 """Another GPU plugin on the same node."""
 
-import contextlib
-import socket
-
 import grpc
 import pytest
 
@@ -12,17 +9,9 @@ from nearfit.kubelet.device_checkpoint import device_checkpoint_file
 from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
 from nearfit.simulation.kubelet import Connection, Pod
 from tests.support.node import HOST, MEMORY, WHOLE
-from tests.support.rigs import gpus_of
+from tests.support.rigs import gpus_of, listening
 from tests.support.standin import uuid
 from tests.support.waiting import eventually
-
-
-@contextlib.contextmanager
-def listening(path):
-    with socket.socket(socket.AF_UNIX) as server:
-        server.bind(str(path))
-        server.listen(128)
-        yield
 
 
 def test_beside_nvidias_plugin_it_names_it_sells_no_gpu_and_still_exports(rig):

@@ -12,22 +12,8 @@ from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.placement.unallocated import MemoryUse
 from nearfit.simulation.kubelet import NotStarted
 from tests.support.node import GIB, HOST, MEMORY, WHOLE
-from tests.support.rigs import gpus_of
+from tests.support.rigs import force_delete, gpus_of, is_held_back
 from tests.support.standin import uuid
-
-
-def force_delete(desk, pod):
-    """The kubelet forgets it, and its processes run on."""
-    del desk.kubelet.pods[pod.uid]
-
-
-def is_held_back(desk, pod):
-    try:
-        desk.kubelet.start_containers(pod)
-    except NotStarted as error:
-        assert "unresolvable CDI device nearfit.io/gate=waiting-for-its-gpu" in str(error)
-        return True
-    return False
 
 
 def holders(desk):

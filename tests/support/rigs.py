@@ -1,6 +1,8 @@
 """Two ways to run the node on a simulated host: as a process, and in this one under a set clock."""
 
 import asyncio
+import contextlib
+import socket
 import uuid as uuids
 from types import SimpleNamespace
 
@@ -53,6 +55,28 @@ class _Simulated:
 
 def gpus_of(pod, container="main"):
     return [int(text.split("-")[1], 16) for text in pod.env[container]["NEARFIT_GPU_UUIDS"].split(",")]
+
+
+def force_delete(desk, pod):
+    """The kubelet forgets it, and its processes run on."""
+    del desk.kubelet.pods[pod.uid]
+
+
+def is_held_back(desk, pod):
+    try:
+        desk.kubelet.start_containers(pod)
+    except NotStarted as error:
+        assert "unresolvable CDI device nearfit.io/gate=waiting-for-its-gpu" in str(error)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def listening(path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path))
+        server.listen(128)
+        yield
 
 
 class Rig(_Simulated):
