@@ -106,15 +106,18 @@ class NodeInfo:
         placed = self.state.of(SLICES)
         return [pod for uid, pod in self.pods.items() if uid not in placed and pod.needs_node_state]
 
+    @property
+    def idle_gpus(self) -> int:
+        return 0 if self.state.unaccounted else len(self.state.idle_gpus())
+
     def free_ids(self) -> dict[str, int]:
         """How many more IDs of each GPU resource the kubelet can give out. With too few, it fails a pod.
 
         A slice that fits has enough unless pods wait, so the IDs are counted only then.
         """
         state, free = self.state, dict.fromkeys(SLICE_RESOURCES, _PLENTY)
-        whole, has_one_pool = self.free.whole, self.node.has_one_pool
-        if has_one_pool:
-            whole = 0 if state.unaccounted else len(state.idle_gpus())
+        has_one_pool = self.node.has_one_pool
+        whole = self.idle_gpus if has_one_pool else self.free.whole
         if waiting := self.waiting_pods:
             gpus = [gpu for gpu in state.machine.gpus if gpu.can_be_sliced and not gpu.unavailable]
             gib = [max(0, gpu.allocatable - state.load(gpu.uuid).memory) // GIB for gpu in gpus]
@@ -129,8 +132,7 @@ class NodeInfo:
                     whole = min(whole, max(0, free[name]) // each)
         free[names.WHOLE_GPU] = whole
         for name in self.node.unserved:
-            if has_one_pool or name != names.WHOLE_GPU:
-                free[name] = min(0, free[name])
+            free[name] = 0
         return free
 
     def still_holds(self, pod: Pod) -> bool:
@@ -218,7 +220,7 @@ class NodeInfo:
             "held whole": sum(gpu.uuid in state.held_whole for gpu in gpus),
             "out of use": sum(bool(gpu.unavailable) for gpu in gpus),
         }
-        return f"{needs}; the node has {len(state.idle_gpus())} idle" + "".join(
+        return f"{needs}; the node has {self.idle_gpus} idle" + "".join(
             f", {number} {word}" for word, number in others.items() if number
         )
 

@@ -49,12 +49,9 @@ def lacking_ids(pod: Pod, info: NodeInfo) -> str:
     for name, need in needs.items():
         if free[name] >= need:
             continue
-        is_ours = name != names.WHOLE_GPU or info.node.has_one_pool
-        if is_ours and name in info.node.unserved:
-            return f"the node's status offers no {name}; is the nearfit DaemonSet running there?"
-        if name == names.WHOLE_GPU and not (
-            is_ours and info.waiting_pods and len(info.state.idle_gpus()) >= need
-        ):
+        if name == names.WHOLE_GPU and not (info.node.has_one_pool and info.idle_gpus >= need):
             return info.too_few_whole(need)
+        if name in info.node.unserved:
+            return f"the node's status offers no {name}; is the nearfit DaemonSet running there?"
         return f"needs {need} of {name}; pods that wait on the node leave {max(0, free[name])}"
     return ""
