@@ -19,8 +19,9 @@ from nearfit.model.allocation import SLICES, Allocation, DeviceShare
 from nearfit.model.plan import write_plan
 from nearfit.model.state import NodeState
 from tests.support.api_server import ApiServer
-from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT
+from tests.support.node import COUNT, GIB, HOST, MEMORY, PERCENT, WHOLE
 from tests.support.scheduler import PLAN, Scheduler, node_object, stored_pod
+from tests.support.scheduling import in_pool
 from tests.support.values import machine
 from tests.support.waiting import eventually
 
@@ -28,7 +29,9 @@ ROUNDS = 300
 SLICE = {MEMORY: 19, PERCENT: 25, HOST: 32}
 PREFERS = {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}]}}}
 _LINKS = dict.fromkeys(itertools.combinations(range(8), 2), 450)
-_EIGHT = machine([(79, index // 4) for index in range(8)], {0: 500, 1: 500}, _LINKS, model="NVIDIA H100")
+_EIGHT = in_pool(
+    machine([(79, index // 4) for index in range(8)], {0: 500, 1: 500}, _LINKS, model="NVIDIA H100")
+)
 
 
 def new_uid(chance):
@@ -104,6 +107,7 @@ def calls():
         for what, limits, fields in (
             ("a slice with NUMA memory", SLICE, {}),
             ("4 GPUs with NUMA memory", {MEMORY: 316, COUNT: 4, HOST: 200}, {}),
+            ("4 whole GPUs", {WHOLE: 4}, {}),
             ("a slice whose pod has preferences", SLICE, PREFERS),
         ):
             both = (cycle(url, nodes, limits, **fields) for url in (ours.url(), echoing))

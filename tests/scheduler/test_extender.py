@@ -11,7 +11,7 @@ import pytest
 import yaml
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from tests.support.node import HOST, MEMORY, nearfit
+from tests.support.node import COUNT, HOST, MEMORY, PERCENT, WHOLE, nearfit
 from tests.support.scheduler import node_object, planned_gpus, stored_pod
 from tests.support.values import machine
 from tests.support.waiting import eventually
@@ -334,3 +334,5 @@ def test_the_printed_config_follows_the_settings():
         "http://[::1]:7",
         "x",
     )
+    [fit] = config["profiles"][0]["pluginConfig"]
+    assert set(fit["args"]["ignoredResources"]) == {MEMORY, PERCENT, COUNT, WHOLE}

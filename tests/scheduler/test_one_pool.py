@@ -189,10 +189,15 @@ def test_either_kind_preempts_a_whole_pod_of_the_lowest_priority():
 
 
 @pytest.mark.parametrize(
-    ("gone", "new"), [(pod("x", 1, on="a"), pod(whole=1)), (pod("x", whole=1, on="a"), pod(gib=1))]
+    ("make", "gone", "new"),
+    [
+        (pooled, pod("x", 1, on="a"), pod(whole=1)),
+        (pooled, pod("x", whole=1, on="a"), pod(gib=1)),
+        (node, pod("x", percent=50, on="a"), pod(gib=5)),
+    ],
 )
-def test_a_pod_that_leaves_before_the_node_has_published_it_keeps_its_gpu_for_a_moment(gone, new):
-    cache = cache_of(pooled("a", [8]), gone)
+def test_a_pod_that_leaves_before_the_node_has_published_it_keeps_its_gpu_for_a_moment(make, gone, new):
+    cache = cache_of(make("a", [8]), gone)
     cache.remove_pod("x")
     for now in (100, 101):
         cache.expire(now)
