@@ -14,7 +14,7 @@ from nearfit.model.state import NodeState
 from tests.support.api_server import NODE
 from tests.support.node import GIB, MEMORY, WHOLE, nearfit
 from tests.support.rigs import gpus_of
-from tests.support.standin import uuid
+from tests.support.standin import gpu, uuid
 from tests.support.waiting import eventually
 
 GPUS = [Gpu(uuid(index), index, GIB, GIB) for index in range(12)]
@@ -35,11 +35,11 @@ def api(rig, api_server):
 
 
 def unavailable(node):
-    return [gpu["unavailable"] for gpu in node.status()["gpus"]]
+    return [row["unavailable"] for row in node.status()["gpus"]]
 
 
 def withheld(node):
-    return [gpu["withheld"] for gpu in node.checkpoint()["gpus"]]
+    return [row["withheld"] for row in node.checkpoint()["gpus"]]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def withheld(node):
 )
 def test_ordinary_spellings_name_the_same_gpus(annotation, indexes):
     entries = parse_cordons(annotation)
-    assert [gpu.index for gpu in GPUS if any(names_gpu(entry, gpu) for entry in entries)] == indexes
+    assert [found.index for found in GPUS if any(names_gpu(entry, found) for entry in entries)] == indexes
     assert unmatched_warning(entries, GPUS) == ""
 
 
@@ -64,7 +64,7 @@ def test_ordinary_spellings_name_the_same_gpus(annotation, indexes):
     "entry", ["12", "-1", "-0", "0-3", "all", "*", "1.0", "\u0661", "GPU-", uuid(1)[:-1]]
 )
 def test_an_entry_that_is_no_index_or_uuid_names_nothing(entry):
-    assert not any(names_gpu(entry, gpu) for gpu in GPUS)
+    assert not any(names_gpu(entry, found) for found in GPUS)
     assert repr(entry) in unmatched_warning(parse_cordons(f"0,{entry}"), GPUS)
 
 
@@ -163,3 +163,16 @@ def test_a_cordon_outlasts_restarts_without_the_api_server_whatever_else_withhol
     api.fail(None)
 
     eventually(lambda: unavailable(node) == ["cordoned", ""])
+
+
+def test_in_one_pool_a_cordon_and_a_first_slice_lower_the_counts_of_both_kinds(rig, api):
+    rig.standin.describe(gpu(0), gpu(1), gpu(2))
+    api.set_node_status(allocatable={MEMORY: "237", WHOLE: "3"})
+    api.start_node()
+
+    api.cordon("0")
+    eventually(lambda: api.node_status["allocatable"] == {MEMORY: "158", WHOLE: "2"})
+    api.run("a", {MEMORY: 50})
+    api.run("b", {MEMORY: 50})
+
+    eventually(lambda: api.node_status["allocatable"] == {MEMORY: "158", WHOLE: "0"})
