@@ -1,4 +1,4 @@
-# A GPU from --whole-gpus, as with NVIDIA's plugin, and host memory near it.
+# A whole GPU, as with NVIDIA's plugin, and host memory near it.
 apiVersion: v1
 kind: Pod
 metadata:

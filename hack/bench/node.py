@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hack.bench import calls, footprint, qrm
+from hack.bench import calls, footprint, lists, qrm
 from tests.support import standin
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "allocate": lambda library, _: calls.allocation(library),
     "peer": lambda library, peer: calls.against_peer(library, peer) if peer else [],
     "placement": lambda library, _: calls.placement(library),
+    "lists": lambda library, _: lists.run(library),
     "start": footprint.start,
     "qrm": lambda library, _: qrm.run(library),
     "rest": footprint.at_rest,
