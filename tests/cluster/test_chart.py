@@ -215,6 +215,7 @@ def test_the_pods_stand_by_exactly_when_the_daemon_set_surges(values, surge):
         (True, ("default", "nearfit")) if surge else (False, None)
     )
     assert ("Role" in found) == bool(surge)
+    assert bool(found["DaemonSet"]["spec"]["minReadySeconds"]) != bool(surge), "a surge can stall on it"
     assert dry_run(*found.values()) == ""
 
 

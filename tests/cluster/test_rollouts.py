@@ -109,7 +109,7 @@ def test_a_changed_label_changes_the_settings_under_a_running_pod(lab):
 def test_a_surge_stops_for_a_broken_release_or_node_and_then_upgrades_under_running_pods(lab):
     values = values_for(lab.standin) | {"maxSurge": 1, "config.whole-gpus": [1]}
     values["host.stateDir"] = str(lab.directory / "state")
-    install(values, NO_WAIT)
+    install(values | {"maxSurge": 0}, NO_WAIT)
     old = only_plugin()
     lab.wait_for_allocatable({MEMORY: 79, WHOLE: 1})
     lab.run(pod("slice", container({MEMORY: 20})), pod("whole", container({WHOLE: 1})))

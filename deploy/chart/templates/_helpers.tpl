@@ -116,7 +116,7 @@ name: {{ include "nearfit.name" (first .) }}-{{ last . }}
 labels: {{ merge (include "nearfit.selectorOf" . | fromJson) (include "nearfit.labels" (first .) | fromYaml) | toJson }}
 {{- end -}}
 
-{{/* Given the seconds between readiness probes. */}}
+{{/* Given "true" for a pod that may start on standby. */}}
 {{- define "nearfit.probes" -}}
 startupProbe:
   httpGet: {path: /healthz, port: metrics}
@@ -129,7 +129,13 @@ livenessProbe:
   timeoutSeconds: 10
 readinessProbe:
   httpGet: {path: /readyz, port: metrics}
-  periodSeconds: {{ . }}
+  {{- if . }}
+  periodSeconds: 2
+  # This is long enough for the previous node's pod to turn unready, if it failed after it took over.
+  successThreshold: 10
+  {{- else }}
+  periodSeconds: 5
+  {{- end }}
   timeoutSeconds: 5
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
@@ -143,7 +149,7 @@ terminationMessagePolicy: FallbackToLogsOnError
     {{- include "nearfit.env" (index . 2) | trim | nindent 4 }}
   ports:
     - {name: metrics, containerPort: 9480}
-  {{- include "nearfit.probes" 5 | nindent 2 }}
+  {{- include "nearfit.probes" "" | nindent 2 }}
   resources: {{ last . | toJson }}
   {{- include "nearfit.asNobody" (first .) | nindent 2 }}
 {{- end -}}

@@ -106,8 +106,9 @@ spec:
     matchLabels:
       {{- toYaml $selector | nindent 6 }}
   {{- if $surges }}
-  # Long enough for the previous node's pod to turn unready, and then for the pod on standby to do so.
-  minReadySeconds: 20
+  # The readiness probe does the waiting. The controller can lose its timer for minReadySeconds while a node has two
+  # pods, and the rollout then stalls.
+  minReadySeconds: 0
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0}
@@ -154,7 +155,7 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.port }}}
-          {{- include "nearfit.probes" ($surges | empty | ternary 5 2) | nindent 10 }}
+          {{- include "nearfit.probes" $surges | nindent 10 }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:

@@ -1,7 +1,7 @@
 """Whether an instance that waits for the state directory's lock could take over. It writes nothing.
 
-In an upgrade with maxSurge, the DaemonSet controller deletes the old pod once this one has been ready for a
-while, so everything that can be checked without the lock is checked here.
+In an upgrade with maxSurge, the DaemonSet controller deletes the old pod once this one is ready, so
+everything that can be checked without the lock is checked here.
 """
 
 import importlib
