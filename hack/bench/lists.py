@@ -18,8 +18,8 @@ CASES = {
 
 def _since_the_commit(rig, counts):
     """From the checkpoint's last write, before its syncs, until the kubelet has read every list."""
-    plugins = rig.kubelet.plugins
-    assert rig.kubelet.wait_until(lambda: all(len(plugins[name].devices) == n for name, n in counts.items()))
+    healthy = rig.kubelet.healthy
+    assert rig.kubelet.wait_until(lambda: all(len(healthy(name)) == n for name, n in counts.items()))
     return time.time() - (rig.host.state / "checkpoint.json").stat().st_mtime
 
 

@@ -37,7 +37,7 @@ def test_eight_large_gpus_and_terabytes_of_memory_fit_the_kubelets_limit(rig):
 @pytest.mark.parametrize("count", [0, 1, 10, 11, 1234])
 def test_a_list_is_measured_exactly_before_it_is_built(count):
     offer = DeviceList({f"mem-{number}": Item(healthy=False) for number in range(count)})
-    assert encoded_size("mem", count) == listing(offer).ByteSize()
+    assert encoded_size("mem", count) == listing(offer.items).ByteSize()
 
 
 def test_a_list_that_cannot_fit_is_refused_at_start_with_the_unit_that_would(rig):

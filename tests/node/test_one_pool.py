@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -9,6 +10,8 @@ from nearfit._proto.deviceplugin import api_pb2 as api
 from nearfit.formats import annotation
 from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.model.machine import Pool
+from nearfit.node.frontends.deviceplugin.departures import LINGER_SECONDS, Departures
+from nearfit.node.frontends.deviceplugin.device_lists import Item
 from nearfit.node.frontends.deviceplugin.slices import Refused
 from nearfit.node.manager import transaction
 from nearfit.simulation.kubelet import Connection, NotStarted
@@ -266,6 +269,28 @@ def test_the_real_process_withdraws_at_once_and_reports_the_pool(rig):
     eventually(lambda: offered(rig) == (1, 79 - 39, 100))
     assert [found["pool"] for found in rig.node.status()["gpus"]] == ["slices", "whole"]
     eventually(lambda: set(rig.node.series("gpu_info", "gpu", "pool")) == {("0", "slices"), ("1", "whole")})
+
+
+def test_an_id_is_listed_as_unhealthy_for_seconds_before_it_leaves(rig):
+    """The real kubelet panics if an ID vanishes while a call for it is under way."""
+    rig.start()
+    stream = rig.kubelet.plugins[WHOLE].stub.ListAndWatch(api.Empty(), timeout=60)
+    lists = ({device.ID: device.health for device in found.devices} for found in stream)
+    assert next(lists) == {uuid(0): "Healthy", uuid(1): "Healthy"}
+    before = time.monotonic()
+    rig.run("sliced", {MEMORY: 1})
+    assert next(lists) == {uuid(0): "Unhealthy", uuid(1): "Healthy"}
+    assert next(lists) == {uuid(1): "Healthy"}
+    assert time.monotonic() - before >= LINGER_SECONDS
+
+
+def test_an_id_that_is_leaving_can_come_back_and_outlasts_a_frozen_process():
+    departures, both = Departures(), {"a": Item(True, 0), "b": Item(True, 1)}
+    one, leaving = {"a": both["a"]}, both | {"b": Item(False, 1)}
+    assert departures.show(both, 0) == both
+    assert [departures.show(one, 600) for _ in range(LINGER_SECONDS)] == [leaving] * LINGER_SECONDS
+    assert departures.show(both, 0) == both and not departures.are_pending
+    assert [departures.show(one, 0.5) for _ in range(2 * LINGER_SECONDS + 1)][-2:] == [leaving, one]
 
 
 def test_a_first_slice_starts_only_after_its_gpu_has_been_withdrawn(desk):

@@ -189,7 +189,10 @@ class Desk(_Simulated):
             servicer.publish(lists.get(resource, DeviceList({})))
         self.kubelet.plugins = {
             resource: Connection(
-                None, self._stub(resource), self.servicers[resource].options, list(listing(devices).devices)
+                None,
+                self._stub(resource),
+                self.servicers[resource].options,
+                list(listing(devices.items).devices),
             )
             for resource, devices in lists.items()
             if not devices.contested

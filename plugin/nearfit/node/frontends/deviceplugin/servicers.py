@@ -1,6 +1,8 @@
 """The kubelet's calls. They run on the event loop, so none may wait for a disk, a lock or NVML."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 
 from grpc import StatusCode
@@ -10,6 +12,7 @@ from nearfit.host.cdi import VISIBLE_DEVICES
 from nearfit.kubelet.calls import BadRequest, Context, KubeletMetrics, Metered, call
 from nearfit.model.errors import NearfitError, quote
 from nearfit.model.request import asks_for_slice
+from nearfit.node.frontends.deviceplugin.departures import STEP_SECONDS, Departures
 from nearfit.node.frontends.deviceplugin.device_lists import DeviceList, Item
 from nearfit.node.frontends.deviceplugin.requests import NotSeenYet
 from nearfit.node.frontends.deviceplugin.slice_specs import new_cdi_name
@@ -48,14 +51,12 @@ class Servicer(Metered):
         metrics.watchers.labels(resource).set_function(lambda: self.watchers)
         self.on_watcher_change: Callable[[bool], None] = lambda joined: None
         self._listed: Mapping[str, Item] = {}
-        self._listing = api.ListAndWatchResponse()
         self._changed = asyncio.Event()
 
     def publish(self, device_list: DeviceList) -> None:
-        """Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice."""
         self.device_list = device_list
         if device_list.items != self._listed and not device_list.contested:
-            self._listed, self._listing = device_list.items, listing(device_list)
+            self._listed = device_list.items
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -73,11 +74,17 @@ class Servicer(Metered):
         context.add_done_callback(leave)  # type: ignore[arg-type]
         self.watchers += 1
         self.on_watcher_change(True)
+        departures, last, waited = Departures(), None, 0.0
         while True:
             changed, items = self._changed, self._listed
-            yield self._listing
-            self.sent = items
-            await changed.wait()
+            # Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice.
+            if (shown := departures.show(items, waited)) != last:
+                yield listing(last := shown)
+            self.sent, began = items, time.monotonic()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(STEP_SECONDS if departures.are_pending else None):
+                    await changed.wait()
+            waited = time.monotonic() - began
 
     @call
     async def GetPreferredAllocation(
@@ -158,9 +165,9 @@ class CountedServicer(Servicer):
         return await self._prepare(ids)
 
 
-def listing(device_list: DeviceList) -> api.ListAndWatchResponse:
+def listing(items: Mapping[str, Item]) -> api.ListAndWatchResponse:
     message = api.ListAndWatchResponse()
-    for id_, item in device_list.items.items():
+    for id_, item in items.items():
         device = message.devices.add(ID=id_, health="Healthy" if item.healthy else "Unhealthy")
         if item.numa is not None:
             device.topology.nodes.add(ID=item.numa)
