@@ -9,6 +9,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test goldens lint stubs constraints manifests lab test-wheel
 .PHONY: test-cluster test-delivery test-scheduler test-install test-upgrade test-faults test-numa test-systemd
+.PHONY: test-pool test-rollouts bench-pool
 .PHONY: bench bench-exporter bench-packing bench-scheduler bench-ray gpu-check gpu-kit test-gpu-kit screenshot
 
 demo: $(VENV)/.run
@@ -94,6 +95,23 @@ test-install: $(VENV)/.dev lab
 	hack/lab/build-image
 	hack/lab/cluster pytest tests/cluster/test_quick_start.py $(ARGS)
 	hack/lab/cluster pytest tests/cluster/test_chart.py tests/cluster/test_install.py $(ARGS)
+	LAB_FEATURE_GATES=MutatingAdmissionPolicy=true LAB_RUNTIME_CONFIG=admissionregistration.k8s.io/v1beta1=true \
+	  hack/lab/cluster pytest tests/cluster/test_convert_policy.py $(ARGS)
+
+test-pool: $(VENV)/.dev lab
+	hack/lab/build-image
+	hack/lab/cluster pytest -rP tests/cluster/test_churn.py $(ARGS)
+	hack/lab/cluster pytest tests/cluster/test_node_status.py $(ARGS)
+	hack/lab/cluster pytest tests/cluster/test_scheduler_one_pool.py $(ARGS)
+
+test-rollouts: $(VENV)/.dev lab
+	hack/lab/build-image
+	hack/lab/cluster pytest tests/cluster/test_rollouts.py $(ARGS)
+
+bench-pool: $(VENV)/.dev lab
+	hack/lab/build-image
+	hack/lab/cluster python -m hack.bench.upgrade
+	LAB_SHOW_NUMA=1 hack/lab/cluster python -m hack.bench.pod_start
 
 test-upgrade: $(VENV)/.dev $(RELEASE_DIR)/.installed lab
 	RELEASE_DIR=$(RELEASE_DIR) hack/lab/cluster pytest tests/cluster/test_upgrade.py $(ARGS)

@@ -3,14 +3,10 @@
 import compileall
 import signal
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import nearfit
 from hack.bench.common import add_pod, at_most, for_the_record, with_api
-from tests.support import standin
 from tests.support.node import COUNT, HOST, MEMORY, PERCENT
 from tests.support.waiting import eventually
 
@@ -69,19 +65,15 @@ def compare(rig, api):
     return met
 
 
-def main():
+def run(library):
     compileall.compile_dir(nearfit.__path__[0], quiet=1)
-    with tempfile.TemporaryDirectory() as directory, with_api(standin.build(Path(directory))) as (rig, api):
+    with with_api(library) as (rig, api):
         rig.start(api.env, api_server="auto", sample_interval="1s")
-        print("With 8 GPUs, an API server and no pods")
+        print("A handover with 8 GPUs, an API server and no pods")
         met = [compare(rig, api)]
         eventually(rig.node.is_ready)
         for number in range(PODS):
             add_pod(rig, api, f"pod-{number}", {MEMORY: 5, PERCENT: 5, HOST: 1})
         print(f"With {PODS} pods")
         met.append(compare(rig, api))
-    sys.exit(not all(met))
-
-
-if __name__ == "__main__":
-    main()
+    return met

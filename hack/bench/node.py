@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hack.bench import calls, footprint, lists, qrm
+from hack.bench import calls, footprint, handover, lists, qrm
 from tests.support import standin
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
     "placement": lambda library, _: calls.placement(library),
     "lists": lambda library, _: lists.run(library),
     "start": footprint.start,
+    "handover": lambda library, _: handover.run(library),
     "qrm": lambda library, _: qrm.run(library),
     "rest": footprint.at_rest,
 }

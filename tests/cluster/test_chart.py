@@ -358,11 +358,11 @@ def policy(cluster):
     kubectl("create", "-f", "-", stdin=json.dumps(deployment("older", {MEMORY: "16Gi"})))
     text = helm("template", "nearfit", CHART, "--show-only=templates/request-policy.yaml")
     kubectl("create", "-f", "-", stdin=text)
-    eventually(lambda: dry_run(pod("a", container({PERCENT: 1}))))
+    eventually(lambda: dry_run(pod("a", container({COUNT: 1}))))
     yield
     kubectl("delete", "-f", "-", stdin=text)
     kubectl("delete", "deployment/older")
-    eventually(lambda: not dry_run(pod("a", container({PERCENT: 1}))))
+    eventually(lambda: not dry_run(pod("a", container({COUNT: 1}))))
 
 
 def test_the_policy_refuses_just_what_the_node_would_and_in_its_words(policy):
@@ -381,6 +381,15 @@ def test_the_policy_refuses_just_what_the_node_would_and_in_its_words(policy):
 
     assert dict(re.findall(r'"p(\d+)".*? denied request: (.*)', said)) == expected
     assert 20 < len(expected) < len(cases) - 20
+
+
+def test_a_value_makes_the_policy_refuse_a_percent_alone(policy):
+    alone, both = pod("a", container({PERCENT: 50})), pod("b", container({PERCENT: 50, MEMORY: 1}))
+    assert dry_run(alone, both) == ""
+    strict = ("--show-only=templates/request-policy.yaml", "--set=admissionPolicy.requireGpuMemory=true")
+    kubectl("apply", "-f", "-", stdin=helm("template", "nearfit", CHART, *strict))
+    eventually(lambda: "gpu-percent needs nearfit.io/gpu-memory-gib beside it" in dry_run(alone))
+    assert dry_run(both) == ""
 
 
 def test_the_policy_reads_suffixes_init_containers_and_workloads(policy):

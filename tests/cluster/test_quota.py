@@ -88,6 +88,7 @@ def test_the_example_refuses_every_way_to_request_too_much(example):
     too_much = [
         (MEMORY, {MEMORY: 81}),
         (MEMORY, {MEMORY: 160, COUNT: 4}),
+        (PERCENT, {PERCENT: 200}),
         (PERCENT, {MEMORY: 4, PERCENT: 400}),
         (PERCENT, {MEMORY: 4, PERCENT: 104, COUNT: 4}),
         (WHOLE, {WHOLE: 1}),

@@ -110,6 +110,7 @@ def test_a_failed_write_fails_the_call_and_books_nothing(desk, monkeypatch):
     desk.start()
     old = desk.run("old", {MEMORY: 10})
     stored = (desk.host.state / "checkpoint.json").read_bytes()
+    specs = set(desk.host.cdi.iterdir())
     new = desk.kubelet.admit("new", {"main": {MEMORY: 19, HOST: 32}})
 
     with monkeypatch.context() as patch:
@@ -121,7 +122,7 @@ def test_a_failed_write_fails_the_call_and_books_nothing(desk, monkeypatch):
 
     assert list(desk.state.of(SLICES)) == [old.uid]
     assert (desk.host.state / "checkpoint.json").read_bytes() == stored
-    assert (desk.mems(new), len(list(desk.host.cdi.iterdir()))) == ("", 1)
+    assert (desk.mems(new), set(desk.host.cdi.iterdir())) == ("", specs)
     assert "No space left" in desk.warnings()
     desk.kubelet.start_containers(new)
     assert gpus_of(new) == [0]

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from nearfit.exporter.allocations import from_state
-from nearfit.model.cordons import CORDONED, LONGEST_ANNOTATION, names_gpu, parse_cordons, unmatched_warning
-from nearfit.model.machine import Gpu, Machine, Pool
+from nearfit.model.cordons import LONGEST_ANNOTATION, names_gpu, parse_cordons, unmatched_warning
+from nearfit.model.machine import CORDONED, Gpu, Machine
 from nearfit.model.names import BOOKS, CORDONED_GPUS
 from nearfit.model.pod_names import Names
 from nearfit.model.state import NodeState
@@ -75,8 +75,9 @@ def test_the_warning_is_short_and_printable_whatever_the_entries():
 
 
 def test_the_exporter_knows_who_holds_a_gpu_that_is_only_cordoned():
-    reasons = [(CORDONED, Pool.SLICES), ("another plugin", Pool.SLICES), (CORDONED, Pool.NONE)]
-    gpus = [Gpu(uuid(n), n, GIB, GIB, pool=pool, cordoned=text) for n, (text, pool) in enumerate(reasons)]
+    reasons = [[CORDONED], ["another plugin"], [CORDONED, "another plugin"]]
+    gpus = [Gpu(uuid(n), n, GIB, GIB).with_cordons(found) for n, found in enumerate(reasons)]
+    assert [found.unavailable for found in gpus] == [CORDONED, "another plugin", CORDONED]
     assert from_state(NodeState(Machine(tuple(gpus))), Names({}, {})).unknown_gpus == {uuid(1), uuid(2)}
 
 
@@ -147,7 +148,8 @@ def test_a_cordon_outlasts_restarts_without_the_api_server_whatever_else_withhol
 
     rig.standin.also("delay call=* ms=600000")
     node = rig.launch(api.env)
-    eventually(lambda: withheld(node) == ["NVML has not answered for it", "cordoned"], 60)
+    silent = "NVML has not answered for it"
+    eventually(lambda: withheld(node) == [silent, f"cordoned, and {silent}"], 60)
     node.kill()
     rig.standin.also()
     with socket.socket(socket.AF_UNIX) as rival:

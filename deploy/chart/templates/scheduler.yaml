@@ -10,6 +10,9 @@ profiles:
 {{- range $names }}
   - schedulerName: {{ . | quote }}
     plugins: {score: {disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]}}
+    pluginConfig:
+      - name: NodeResourcesFit
+        args: {ignoredResources: [nearfit.io/gpu-memory-gib, nearfit.io/gpu-percent, nearfit.io/gpu-count, nvidia.com/gpu]}
 {{- end }}
 extenders:
   - urlPrefix: http://127.0.0.1:9481

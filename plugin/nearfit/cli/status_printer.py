@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from nearfit.formats.status import GpuRow, PodRow, Report
-from nearfit.model.cordons import CORDONED
 from nearfit.model.errors import printable
 from nearfit.model.limits import InForce, Limit
+from nearfit.model.machine import CORDONED
 from nearfit.model.units import as_ranges, in_gib
 
 _BAR = 20

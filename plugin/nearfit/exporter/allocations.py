@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nearfit.model.allocation import ContainerGpu, gpu_share
-from nearfit.model.cordons import CORDONED
-from nearfit.model.machine import Gpu, Pool
+from nearfit.model.machine import Gpu
 from nearfit.model.pod_names import Names, PodName
 from nearfit.model.state import NodeState
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, PodUid
@@ -85,12 +84,5 @@ def from_state(state: NodeState, names: Names) -> GpuAllocations:
         found[held.gpu][ContainerRef.of(held.pod, held.container, names)] = allocation
     return GpuAllocations(
         {uuid: charged_once(allocations, shares[uuid]) for uuid, allocations in found.items()},
-        {gpu.uuid for gpu in state.machine.gpus if _may_have_other_holders(gpu, state)},
+        {gpu.uuid for gpu in state.machine.gpus if gpu.other_cordon},
     )
-
-
-def _may_have_other_holders(gpu: Gpu, state: NodeState) -> bool:
-    """An operator's cordon says nothing of who uses the GPU, but it hides the reasons that do."""
-    if gpu.cordoned == CORDONED:
-        return gpu.pool is Pool.NONE or bool(state.unaccounted)
-    return bool(gpu.cordoned)

@@ -6,9 +6,6 @@ from nearfit.model.errors import NearfitError, quote
 from nearfit.model.machine import Gpu
 from nearfit.model.names import CORDONED_GPUS
 
-CORDONED = "cordoned"
-"""`Gpu.cordoned` for an operator's cordon. The status, the checkpoint and the node's annotation show it."""
-
 LONGEST_ANNOTATION = 4096
 _MOST_SHOWN = 3
 

@@ -1,6 +1,6 @@
 """What a node has: GPUs, NUMA nodes and the links between them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -10,6 +10,10 @@ from nearfit.model.units import GpuUuid, NumaId
 Links = Mapping[GpuUuid, Mapping[GpuUuid, int]]
 """A symmetric score for each pair. A pair that is left out scores 0."""
 
+CORDONED = "cordoned"
+"""The reason for an operator's cordon. The status, the checkpoint and the node's annotation show it."""
+
+_AND = ", and "
 _FARTHEST = 255
 
 
@@ -59,8 +63,23 @@ class Gpu:
         return self.pool is Pool.AUTO or self.pool is Pool.WHOLE
 
     @property
+    def is_cordoned_by_operator(self) -> bool:
+        return self.cordoned.partition(_AND)[0] == CORDONED
+
+    @property
+    def other_cordon(self) -> str:
+        """The reason in `cordoned` that is not an operator's."""
+        return self.cordoned.partition(_AND)[2] if self.is_cordoned_by_operator else self.cordoned
+
+    @property
     def unavailable(self) -> str:
-        return self.fault or self.cordoned
+        return self.fault or (CORDONED if self.is_cordoned_by_operator else self.cordoned)
+
+    def with_cordons(self, reasons: Sequence[str]) -> "Gpu":
+        """Keeps an operator's cordon, and the first other reason."""
+        other = next((reason for reason in (*reasons, self.cordoned) if reason not in ("", CORDONED)), "")
+        cordoned = _AND.join(filter(None, (CORDONED if CORDONED in reasons else "", other)))
+        return self if cordoned == self.cordoned else replace(self, cordoned=cordoned)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from nearfit.kube.events import Event
 from nearfit.kube.node_events import NodeEvents
 from nearfit.kube.nodes import NodeMarks
-from nearfit.model.cordons import CORDONED, names_gpu, parse_cordons, unmatched_warning
+from nearfit.model.cordons import names_gpu, parse_cordons, unmatched_warning
 from nearfit.model.errors import NearfitError
 from nearfit.model.gpu_health import is_described
-from nearfit.model.machine import Gpu, Machine
+from nearfit.model.machine import CORDONED, Gpu, Machine
 from nearfit.model.state import NodeState
 from nearfit.node.controllers.node_watch import NodeWatch
 from nearfit.node.manager.manager import ResourceManager
@@ -22,7 +22,7 @@ class Cordons(Observer):
     def __init__(self, watch: NodeWatch, manager: ResourceManager, events: NodeEvents) -> None:
         self._manager, self._events = manager, events
         self._entries: tuple[str, ...] = tuple(
-            gpu.uuid for gpu in manager.state.machine.gpus if gpu.cordoned == CORDONED
+            gpu.uuid for gpu in manager.state.machine.gpus if gpu.is_cordoned_by_operator
         )
         self._has_read = False
         self._refusal = self._warning = ""

@@ -5,7 +5,6 @@ import logging
 from nearfit.kube.events import Event
 from nearfit.kube.node_events import NodeEvents
 from nearfit.model.allocation import QRM, SLICES, WHOLE_GPUS, Allocation, Source
-from nearfit.model.cordons import CORDONED
 from nearfit.model.errors import quote
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import Allocations, NodeState
@@ -75,12 +74,12 @@ class StateEvents(Observer):
                 self._post(pod, event)
 
     def _of_cordons(self, before: Machine, machine: Machine) -> None:
-        known = {gpu.uuid for gpu in before.gpus if gpu.cordoned == CORDONED}
+        known = {gpu.uuid for gpu in before.gpus if gpu.is_cordoned_by_operator}
         for gpu in machine.gpus:
-            if gpu.cordoned == CORDONED and gpu.uuid not in known:
+            if gpu.is_cordoned_by_operator and gpu.uuid not in known:
                 text = f"{_name(gpu)} is cordoned, and takes no new pod"
                 self._post_on_node(gpu, Event("GpuCordoned", text, warning=False))
-            elif gpu.cordoned != CORDONED and gpu.uuid in known:
+            elif not gpu.is_cordoned_by_operator and gpu.uuid in known:
                 text = f"{_name(gpu)} is no longer cordoned"
                 self._post_on_node(gpu, Event("GpuUncordoned", text, warning=False))
 

@@ -14,9 +14,8 @@ from nearfit.host.cgroups import Cgroups
 from nearfit.host.inventory import Inventory
 from nearfit.kube.pods import NodePods
 from nearfit.model.allocation import Allocation, DeviceShare
-from nearfit.model.cordons import CORDONED
 from nearfit.model.limits import InForce, ShareSample, strongest
-from nearfit.model.machine import Gpu, Machine
+from nearfit.model.machine import CORDONED, Machine
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid, join_ids
 from nearfit.node.manager.pod_snapshot import PodSnapshot
@@ -164,16 +163,10 @@ class ResourceManager:
         return state
 
     def _cordoned(self, state: NodeState) -> Machine:
-        # An operator's cordon comes first, because the checkpoint keeps only one reason for each GPU.
         parts: list[Observer | Frontend] = [*self.observers, *self.frontends]
-
-        def cordon(gpu: Gpu) -> Gpu:
-            for part in parts:
-                if reason := part.cordon_reason(gpu, state):
-                    return replace(gpu, cordoned=reason)
-            return gpu
-
-        gpus = tuple(map(cordon, self.hardware.gpus))
+        gpus = tuple(
+            gpu.with_cordons([part.cordon_reason(gpu, state) for part in parts]) for gpu in self.hardware.gpus
+        )
         return self.hardware if gpus == self.hardware.gpus else replace(self.hardware, gpus=gpus)
 
     def _warnings(self) -> Iterator[str]:

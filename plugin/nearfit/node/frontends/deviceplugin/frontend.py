@@ -277,5 +277,5 @@ class DevicePluginFrontend(Frontend):
 
 
 def _listed_before(stored: NodeState) -> set[str]:
-    gpus = (gpu for gpu in stored.machine.gpus if gpu.can_be_whole and not gpu.cordoned.startswith(CONFLICT))
+    gpus = (gpu for gpu in stored.machine.gpus if gpu.can_be_whole and CONFLICT not in gpu.cordoned)
     return {*stored.held_whole, *(gpu.uuid for gpu in gpus)}
