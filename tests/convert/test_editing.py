@@ -18,12 +18,46 @@ def convert(text):
 
 # Lines that begin with - are only in the input, and lines that begin with + only in the output.
 DIFFS = {
+    "comments inside entries": """\
+ metadata:
+   annotations:
+-    nvidia.com/use-gpuuuid: >- # ask first
+-      GPU-aa
+-    nvidia.com/nouse-gpuuuid:
+-      # bad memory
+-      GPU-cc
++    nearfit.io/gpu-uuid: "GPU-aa,!GPU-cc" # ask first
++    # bad memory
+ spec:
+   containers:
+   - resources:
+       limits:
+-        nvidia.com/gpu: # just one
+-          1 # really
+-        nvidia.com/gpumem: 1024
++        # just one
++        # really
++        nearfit.io/gpu-memory-gib: 1
+       requests: {cpu: 1,
+-        nvidia.com/gpu: # the same
+-          1, nvidia.com/gpumem: 1024}
++        # the same
++        nearfit.io/gpu-memory-gib: 1}
+""",
+    "a scheduler outside any pod": """\
+ metadata: {annotations: {kubectl.kubernetes.io/last-applied-configuration: nvidia.com/gpumem}}
+ predictor:
+-  schedulerName: hami-scheduler
+-  model: {resources: {limits: {nvidia.com/gpumem: 1024}}}
++  schedulerName: default-scheduler
++  model: {resources: {limits: {nearfit.io/gpu-memory-gib: 1}}}
+""",
     "comments, quotes and other documents": """\
  # Größe 显存 🙂
  %YAML 1.1
  ---
  kind:   ConfigMap
- data: {text: "nvidia.com/gpumem: 1", gpu-memory: '8'}
+ data: {text: "nvidia.com/gpu: 1", gpu-memory: '8'}
  ...
  ---
  ---   # the pod

@@ -8,7 +8,7 @@ import yaml
 
 from nearfit.convert.manifests import convert_text
 from nearfit.model.request import ContainerRequest, PlacementOptions
-from tests.convert.cases import CONVERTED, CORES, FRACTION, MIB, REFUSED, one
+from tests.convert.cases import CONVERTED, CORES, FRACTION, MIB, MODE, REFUSED, one
 from tests.support.node import MEMORY, PERCENT, WHOLE
 
 
@@ -62,6 +62,9 @@ INVALID = {
     "unequal": (one({MIB: 2048}, requests={MIB: 1024}), MIB, "Make the two equal"),
     "an escape": (one({MIB: "\x1b[2J"}), MIB, r"\x1b[2J"),
     "a quota": ({"spec": {"hard": {f"limits.{MIB}": 1}}}, f"limits.{MIB}", "by hand"),
+    "in a string": ({"podSpecPatch": json.dumps(one({MIB: 1}))}, "podSpecPatch", "by hand"),
+    "in a list of names": ({"coveredResources": [WHOLE, MIB]}, "coveredResources", "by hand"),
+    "a mode on the owner": ({"metadata": {"annotations": {MODE: "mig"}}}, MODE, "Move it"),
     "on the owner": (
         {"metadata": {"annotations": {FRACTION: "0.5"}}, "spec": {"template": one()}},
         FRACTION,

@@ -11,6 +11,7 @@ from nearfit.convert.values import Change, Path, Unconvertible
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
+_COMMENT = re.compile(r"#[^\r\n]*")
 _COMMA = re.compile(r"(?:\s|#[^\r\n]*+)*+,")
 _COLON = re.compile(r"\s*:(?:\s+[&!]\S+)*")
 _PLAIN_WORD = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z][a-z0-9.-]*")
@@ -116,7 +117,7 @@ class _Editor:
     def _replace(self, entry: Entry, key: str, value: int | str) -> None:
         if key != entry.key.text:
             self._splices.append(_Splice(entry.start, entry.key_end, _quoted(key, entry.key.style)))
-        text = _scalar(value, _style(entry.value))
+        text = " ".join([_scalar(value, _style(entry.value)), *self._header_comment(entry)])
         self._splices.append(_Splice(entry.value_start, self._end(entry), text))
 
     def _fill(self, entry: Entry, put: Mapping[str, Any]) -> None:
@@ -156,9 +157,9 @@ class _Editor:
         for entry in removed:
             end = self._end(entry)
             line_start, line_end = entry.start - self._column(entry.start), self._end_of_line(end)
-            comment = self._text[end:line_end].lstrip()
-            if comment or self._text[line_start : entry.start].strip():
-                yield _Splice(entry.start, line_end - len(comment), "")
+            comments = [*self._inner_comments(entry), *_COMMENT.findall(self._text, end, line_end)]
+            if comments or self._text[line_start : entry.start].strip():
+                yield _Splice(entry.start, line_end, self._next_line(entry).join(comments))
             else:
                 yield _Splice(
                     line_start - (2 if self._text.endswith("\r\n", 0, line_start) else 1), line_end, ""
@@ -177,11 +178,24 @@ class _Editor:
             left = index - 1 if index > last_kept else index
             gap_start = entries[left].end
             gap_end = entries[left + 1].start if left + 1 < len(entries) else node.end - 1
-            yield _Splice(entry.start, entry.end, "")
+            comments = self._inner_comments(entry)
+            yield _Splice(entry.start, entry.end, "".join(text + self._next_line(entry) for text in comments))
             if "#" not in self._text[gap_start:gap_end]:
                 yield _Splice(gap_start, gap_end, "")
             elif comma := _COMMA.match(self._text, gap_start):
                 yield _Splice(comma.end() - 1, comma.end(), "")
+
+    def _inner_comments(self, entry: Entry) -> list[str]:
+        return [*_COMMENT.findall(self._text, entry.key_end, entry.value_start), *self._header_comment(entry)]
+
+    def _header_comment(self, entry: Entry) -> list[str]:
+        """The first line of a block of text may end in a comment."""
+        if _style(entry.value) not in ("|", ">"):
+            return []
+        return _COMMENT.findall(self._text, entry.value_start, self._end_of_line(entry.value_start))
+
+    def _next_line(self, entry: Entry) -> str:
+        return self._newline + " " * self._column(entry.start)
 
     def _end(self, entry: Entry) -> int:
         """Leaves out the line ends that belong to a block of text."""

@@ -37,13 +37,18 @@ _TYPE_LISTS = ("nvidia.com/use-gputype", "nvidia.com/nouse-gputype")
 _MODE = "nvidia.com/vgpu-mode"
 _GPU_POLICY = "hami.io/gpu-scheduler-policy"
 _POLICIES = {"spread": "spread", "binpack": "pack"}
-RESTRICTIONS = (*_UUID_LISTS, *_TYPE_LISTS)
 _NOT_CARRIED_OVER = {
     "nvidia.com/numa-bind": "nearfit prefers GPUs on one NUMA node, but does not require them.",
     "hami.io/node-scheduler-policy": "The scheduler's own policy chooses the node.",
     "hami.io/device-scoring-weights": "The scheduler's own policy chooses the GPU.",
     _MODE: "The node decides how a slice is enforced.",
 }
+
+
+def restricts(annotation: str, value: object) -> bool:
+    """Whether a pod would get GPUs that it must not, if this annotation were ignored."""
+    word = {_MODE: "mig", _GPU_POLICY: "mutex"}.get(annotation)
+    return word in text_of(value) if word else annotation in (*_UUID_LISTS, *_TYPE_LISTS)
 
 
 def asks(resources: object) -> bool:

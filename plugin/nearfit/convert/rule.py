@@ -12,6 +12,7 @@ from nearfit.model.errors import quote
 from nearfit.model.quantities import parse_quantity
 
 _OURS = (names.GPU_MEMORY, names.GPU_PERCENT, names.GPU_COUNT)
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(slots=True)
@@ -34,7 +35,12 @@ def convert(document: object, scheduler_name: str) -> Conversion:
         else:
             result.changes += (change for change in changes if change.remove or change.put)
             result.notes += notes
-    result.refusals += _outside_pods(document, pods)
+    result.refusals += (*_outside_pods(document, pods), *_in_text(document))
+    if pods and not result.refusals:
+        # KServe, Argo Workflows and Volcano name the scheduler outside any pod.
+        specs = {pod.spec for pod in pods}
+        for at in (at for at, _ in maps_in(document) if at not in specs):
+            result.changes += _rename_scheduler(document, at, scheduler_name, result.notes)
     return result
 
 
@@ -72,11 +78,15 @@ def _convert_pod(document: object, pod: Pod, scheduler_name: str, notes: list[No
         text = f"{kai.QUEUE_LABEL} is not carried over. Use a ResourceQuota or Kueue for the queue's quota."
         notes.append(Note((*pod.labels, kai.QUEUE_LABEL), text))
     if pod.spec is not None:
-        old = map_at(document, pod.spec).get("schedulerName")
-        if old in (hami.SCHEDULER, kai.SCHEDULER) and old != scheduler_name:
-            lost = " KAI's queues and gang scheduling are not carried over." if old == kai.SCHEDULER else ""
-            notes.append(Note((*pod.spec, "schedulerName"), f"{old} becomes {scheduler_name}.{lost}"))
-            yield Change(pod.spec, put={"schedulerName": scheduler_name})
+        yield from _rename_scheduler(document, pod.spec, scheduler_name, notes)
+
+
+def _rename_scheduler(document: object, at: Path, new: str, notes: list[Note]) -> Iterator[Change]:
+    old = map_at(document, at).get("schedulerName")
+    if old in (hami.SCHEDULER, kai.SCHEDULER) and old != new:
+        lost = " KAI's queues and gang scheduling are not carried over." if old == kai.SCHEDULER else ""
+        notes.append(Note((*at, "schedulerName"), f"{old} becomes {new}.{lost}"))
+        yield Change(at, put={"schedulerName": new})
 
 
 def _ray_notes(document: object, parameters: Path) -> Iterator[Note]:
@@ -126,16 +136,32 @@ def _outside_pods(document: object, pods: list[Pod]) -> Iterator[Unconvertible]:
     for at, entries in maps_in(document):
         if at in read:
             continue
-        for key in entries:
+        for key, value in entries.items():
             if key.removeprefix("limits.").removeprefix("requests.") in hami.RESOURCES:
                 yield Unconvertible(
                     (*at, key),
                     f"{key} is not in a container's resources. Rewrite it by hand; docs/converting.md has "
                     "the rule, and docs/quotas.md covers quotas.",
                 )
-            elif at[-1:] == ("annotations",) and key in (*kai.REQUESTS, *hami.RESTRICTIONS):
+            elif at[-1:] == ("annotations",) and (key in kai.REQUESTS or hami.restricts(key, value)):
                 yield Unconvertible(
                     (*at, key),
                     f"{key} is not on a pod or a pod template. Move it to the template's annotations, or "
                     "rewrite it by hand.",
+                )
+
+
+def _in_text(document: object) -> Iterator[Unconvertible]:
+    """Finds a request in a string, as in Argo's podSpecPatch or a manifest in a ConfigMap."""
+    for at, entries in maps_in(document):
+        for key, value in entries.items():
+            texts = [
+                item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+            ]
+            name = next((name for text in texts for name in hami.RESOURCES if name in text), None)
+            if name and key != _LAST_APPLIED:
+                yield Unconvertible(
+                    (*at, key),
+                    f"this text names {name}, and text is not converted. If it is a request, rewrite it by "
+                    "hand; docs/converting.md has the rule.",
                 )
