@@ -313,3 +313,34 @@ def test_the_extender_reserves_and_plans_whole_gpus_and_requeues_when_the_plugin
     assert scheduler.bind(first, "a") == ""
     [binding] = api_server.written("binding")
     assert json.loads(binding["metadata"]["annotations"][PLAN])["gpus"] == {WHOLE: ["GPU-0", "GPU-1"]}
+
+
+def test_a_pod_that_waits_for_a_sliced_gpu_keeps_slices_off_it_and_can_be_preempted():
+    empty, sliced = pooled("a", [8]), pod("sliced", 1, on="a/0")
+    state = empty.state.with_allocation(place(empty.state, sliced.request()))
+    state = replace(state, promised={"GPU-0": "waiter"}, held_back={"waiter": "waiting for its GPU"})
+    published = replace(empty, state=decode(encode(state, 0)).state)
+    cache = cache_of(published, sliced, pod("waiter", whole=1, on="a", created=1))
+
+    assert not best(cache, pod(gib=2))
+    assert victims(cache, pod(gib=2, priority=9)) == ["waiter"]
+    assert victims(cache, pod(whole=1, priority=9)) == ["sliced", "waiter"]
+
+
+def test_the_holder_of_a_gpu_that_cannot_be_sliced_is_preempted_too():
+    first, second = TWO.gpus
+    mixed = replace(TWO, gpus=(first, replace(second, pool=Pool.WHOLE, allocatable=0)))
+    pods = pod("low", whole=1, on="a/1"), pod("high", 1, on="a/0", priority=9)
+    cache = cache_of(replace(pooled("a", [8, 8]), state=NodeState(mixed)), *pods)
+    assert victims(cache, pod(whole=1, priority=5)) == ["low"]
+
+
+@pytest.mark.parametrize("sizes", [[80, 8], [8, 80]])
+def test_a_pod_of_both_kinds_leaves_its_slice_the_gpu_that_it_needs(sizes):
+    assert best(cache_of(pooled("a", sizes)), pod(limits={"train": {WHOLE: 1}, "serve": {MEMORY: 40}}))
+
+
+def test_a_pod_that_requires_nvlink_avoids_whole_gpus_whose_links_are_not_known():
+    cache = cache_of(replace(node("other"), state=None, whole_gpus=8))
+    assert best(cache, pod(whole=2))
+    assert "links are not known" in why(cache, pod(whole=2, options={"hard-constraints": "LinkQuality"}))

@@ -184,6 +184,14 @@ class NodeInfo:
             for node in machine.node:
                 if len(near := [uuid for uuid in idle if machine.local_node[uuid] == node]) >= count:
                     yield *held, *choose_whole(machine, near, count)
+        # The pod's slices may need the very GPUs that were chosen so far.
+        if request and request.slices and self.node.has_one_pool:
+            sliced = place(self.state, request)
+            rest = (
+                [uuid for uuid in idle if uuid not in sliced.loads] if isinstance(sliced, Allocation) else []
+            )
+            if len(rest) >= count:
+                yield *held, *choose_whole(machine, rest, count)
 
     def fit(self, pod: Pod, request: PodRequest | None) -> Allocation | Refusal | None:
         """Applies the node's own fit rule. Returns None if there is nothing to choose.

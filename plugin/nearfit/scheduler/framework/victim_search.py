@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from nearfit.model.allocation import SLICES, Allocation, Load
-from nearfit.model.machine import Pool
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid
 from nearfit.scheduler.framework.node_info import NodeInfo
 from nearfit.scheduler.framework.pods import Pod
@@ -35,7 +34,7 @@ def _loads(info: NodeInfo, allocation: Allocation | None) -> Mapping[GpuUuid, Lo
     if allocation is None:
         return {}
     gpus = info.state.machine.gpu
-    whole = (gpus[uuid] for uuid in allocation.whole_gpus if uuid in gpus and gpus[uuid].pool is Pool.AUTO)
+    whole = (gpus[uuid] for uuid in allocation.whole_gpus if uuid in gpus and info.node.has_one_pool)
     return {**allocation.loads, **{gpu.uuid: Load.of_slice(gpu.allocatable, WHOLE_PERCENT) for gpu in whole}}
 
 

@@ -33,7 +33,11 @@ class LinkQuality(Filter, Scorer):
         return False
 
     def check(self, context: CycleContext, info: NodeInfo, allocation: Allocation | None) -> Status:
-        links = info.state.machine.links
+        links, count = info.state.machine.links, context.pod.whole_gpus
+        if count > 1 and len(allocation.whole_gpus if allocation else ()) < count:
+            return unschedulable(
+                "nearfit does not serve this node's whole GPUs, so their links are not known"
+            )
         for held in allocation.devices if allocation else ():
             if any(links.get(a, {}).get(b, 0) < _ONE_NVLINK for a, b in combinations(held.gpus, 2)):
                 return unschedulable(
