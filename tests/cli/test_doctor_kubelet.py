@@ -11,6 +11,7 @@ from nearfit.model.versions import OLDEST_MINOR, SUPPORTED_KUBERNETES
 from tests.support.api_server import NODE
 from tests.support.dra import dra_driver
 from tests.support.node import nearfit
+from tests.support.rigs import listening
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,3 +55,10 @@ def test_nvidias_dra_driver_is_a_fault(rig):
     with dra_driver(rig):
         result, message = finding(rig, "rival-plugin")
     assert result == "fault" and "NVIDIA's DRA driver gpu.nvidia.com" in message
+
+
+def test_our_own_whole_gpus_are_not_taken_for_another_plugins(rig):
+    rig.start()
+    rig.kubelet.write_checkpoint()
+    with listening(rig.host.plugins / "rdma.sock"):
+        assert finding(rig, "rival-plugin") == ("ok", "No other plugin advertises these GPUs.")

@@ -263,7 +263,7 @@ def test_only_the_device_plugin_is_refused_on_a_cluster_below_the_supported_rang
 def test_ordinary_variants_of_values_render():
     term = {"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term, term]}}
-    config = {"ignored-xids": [], "mps-pipe-dir": "/mps", "mps-shm-dir": "/mps"}
+    config = {"ignored-xids": [], "whole-gpus": [], "mps-pipe-dir": "/mps", "mps-shm-dir": "/mps"}
     found = render(
         {
             "image.tag": 20261225,
@@ -276,7 +276,8 @@ def test_ordinary_variants_of_values_render():
 
     spec = found["DaemonSet"]["spec"]["template"]["spec"]
     assert spec["containers"][0]["image"] == "nearfit:20261225"
-    assert {"name": "NEARFIT_IGNORED_XIDS", "value": "none"} in spec["containers"][0]["env"]
+    for name in ("NEARFIT_IGNORED_XIDS", "NEARFIT_WHOLE_GPUS"):
+        assert {"name": name, "value": "none"} in spec["containers"][0]["env"]
     [terms] = spec["affinity"]["nodeAffinity"].values()
     assert [[e["key"] for e in t["matchExpressions"]] for t in terms["nodeSelectorTerms"]] == [
         ["gpu", "nearfit.io/paused"]

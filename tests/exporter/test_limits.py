@@ -196,7 +196,8 @@ def test_mps_is_reported_only_while_every_process_is_its_client(rig):
         "0=10240M,1=10240M",
         "25",
     )
-    mounts = json.loads(next(rig.host.cdi.iterdir()).read_text())["devices"][0]["containerEdits"]["mounts"]
+    spec = json.loads(next(rig.host.cdi.glob("*pod-*")).read_text())
+    mounts = spec["devices"][0]["containerEdits"]["mounts"]
     assert {m["containerPath"]: m["hostPath"] for m in mounts} == {
         env["CUDA_MPS_PIPE_DIRECTORY"]: str(pipes),
         "/dev/shm": str(rig.host.root),

@@ -1,12 +1,14 @@
 """Another GPU plugin on the same node."""
 
+import asyncio
+from types import SimpleNamespace
+
 import grpc
 import pytest
 
 from nearfit._proto.deviceplugin import api_pb2 as api
-from nearfit.config.node import load_settings
-from nearfit.kubelet.device_checkpoint import device_checkpoint_file
-from nearfit.node.frontends.deviceplugin.conflicts import ConflictDetector
+from nearfit.node.frontends.deviceplugin import departures
+from nearfit.node.frontends.deviceplugin.device_lists import DeviceList
 from nearfit.simulation.kubelet import Connection, Pod
 from tests.support.node import HOST, MEMORY, WHOLE
 from tests.support.rigs import gpus_of, listening
@@ -84,18 +86,75 @@ def test_a_rival_under_another_name_costs_only_the_whole_gpus_that_it_sells(desk
     assert desk.kubelet.healthy(WHOLE) == [uuid(1)]
 
 
-def test_whole_gpus_that_we_list_or_have_just_withdrawn_are_not_another_plugins(desk):
-    desk.start()
-    rivals = ConflictDetector(load_settings(desk.flags, {}), lambda: desk.now, None, desk.tasks)
+def advertise(desk, ids):
+    """Puts this list of nvidia.com/gpu in the kubelet's checkpoint, from a plugin that answers Allocate."""
+    stub = SimpleNamespace(Allocate=lambda request, timeout: api.AllocateResponse(container_responses=[{}]))
+    devices = [api.Device(ID=id_, health="Healthy") for id_ in ids]
+    desk.kubelet.plugins[WHOLE] = Connection(None, stub, api.DevicePluginOptions(), devices)
+    desk.kubelet.write_checkpoint()
 
-    def find(registered, listed):
-        devices = [api.Device(ID=uuid(index), health="Healthy") for index in registered]
-        desk.kubelet.plugins[WHOLE] = Connection(None, None, None, devices)
-        desk.kubelet.write_checkpoint()
-        return rivals.find(desk.state.machine, device_checkpoint_file(desk.host.plugins).read(), listed)
 
+def serves(desk):
+    return not desk.plugin.server.device_lists[WHOLE].contested, len(desk.kubelet.healthy(MEMORY))
+
+
+def test_our_own_list_is_no_other_plugins_however_long_the_kubelet_lags(desk):
     with listening(desk.host.plugins / "rdma.sock"):
-        assert find([0], {uuid(0)}) is None
-        assert find([0], set()) is None
-        assert find([], set()) is None
-        assert find([0], set()).gpus == {uuid(0)}
+        desk.start()
+        desk.run("sliced", {MEMORY: 1})
+        for _ in range(9):
+            advertise(desk, [uuid(0), uuid(1)])
+            desk.tick(30)
+            assert serves(desk) == (True, 160)
+
+
+@pytest.mark.parametrize("socket", ["nvidia-gpu.sock", "vgpu.sock", "unknown.sock"])
+def test_a_later_plugin_that_lists_some_of_our_ids_gets_those_and_the_name(desk, socket):
+    desk.start()
+    with listening(desk.host.plugins / socket):
+        advertise(desk, [uuid(0)])
+        desk.tick()
+        assert serves(desk) == (False, 80)
+        assert gpus_of(desk.run("sliced", {MEMORY: 1})) == [1]
+
+
+@pytest.mark.parametrize("socket", ["nvidia-gpu.sock", "unknown.sock"])
+def test_a_restart_remembers_a_plugin_whose_gpus_are_all_held(desk, socket):
+    with listening(desk.host.plugins / socket):
+        advertise(desk, [uuid(0)])
+        desk.start()
+        advertise(desk, [uuid(0)])
+        desk.run("theirs", {WHOLE: 1})
+        desk.tick()
+        desk.start()
+        desk.tick(100)
+        assert serves(desk) == (False, 80)
+
+
+def test_after_a_reboot_the_other_plugin_has_the_grace_to_come_back(desk):
+    with listening(desk.host.plugins / "nvidia-gpu.sock"):
+        advertise(desk, [uuid(0)])
+        desk.start()
+    desk.reboot()
+    desk.start()
+    desk.tick(290)
+    assert serves(desk) == (False, 80)
+    desk.tick(30)
+    assert serves(desk) == (True, 160)
+
+
+def test_an_id_that_is_leaving_causes_no_list_once_the_name_is_contested(desk, monkeypatch):
+    monkeypatch.setattr(departures, "LINGER_SECONDS", 1e-9)
+    desk.start()
+    rest = {uuid(1): desk.whole.device_list.items[uuid(1)]}
+
+    async def scenario():
+        stream = desk.whole.ListAndWatch(api.Empty(), SimpleNamespace(add_done_callback=lambda done: None))
+        await anext(stream)
+        desk.whole.publish(DeviceList(rest))
+        assert len((await anext(stream)).devices) == 2
+        desk.whole.publish(DeviceList(rest, contested=True))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 1.5 * departures.STEP_SECONDS)
+
+    asyncio.run(scenario())

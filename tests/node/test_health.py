@@ -152,6 +152,7 @@ def test_it_is_not_ready_while_no_pod_could_be_placed(rig):
     moved.rename(rig.host.root / "cgroup/kubepods")
     eventually(node.is_ready)
 
+    rig.host.cdi.rename(rig.host.root / "specs")
     rig.host.cdi.touch()
     eventually(lambda: "check --cdi-dir" in node.probe("/readyz"))
     rig.host.cdi.unlink()

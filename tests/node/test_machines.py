@@ -31,7 +31,7 @@ def test_eight_large_gpus_and_terabytes_of_memory_fit_the_kubelets_limit(rig):
     rig.standin.describe(*(gpu(i, 141, i // 4) for i in range(8)))
     rig.numa((0, 4097, "0-3", [10, 21]), (1, 4097, "4-7", [21, 10]))
     rig.start()
-    assert counts(rig) == {MEMORY: 8 * 140, PERCENT: 800, COUNT: 8 * 140, HOST: 8192}
+    assert counts(rig) == {MEMORY: 8 * 140, PERCENT: 800, COUNT: 8 * 140, HOST: 8192, WHOLE: 8}
 
 
 @pytest.mark.parametrize("count", [0, 1, 10, 11, 1234])
@@ -101,7 +101,7 @@ def test_unified_memory_is_sliced_when_sized_and_is_not_sold_twice(rig):
     rig.standin.describe(*UNIFIED)
     rig.numa((0, 121, "0-19", [10]))
     rig.start(unified_gpu_memory="96Gi")
-    assert counts(rig) == {MEMORY: 96, PERCENT: 100, COUNT: 96, HOST: 24}
+    assert counts(rig) == {MEMORY: 96, PERCENT: 100, COUNT: 96, HOST: 24, WHOLE: 1}
 
 
 def test_a_gpu_in_mig_mode_is_in_no_pool(rig):

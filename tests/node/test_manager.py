@@ -62,7 +62,7 @@ def test_a_refusal_leaves_nothing_behind(desk):
     pod = desk.kubelet.admit("a", {name: {MEMORY: 50, HOST: 1} for name in "xyz"})
     with pytest.raises(Refused, match="can never fit"):
         desk.kubelet.start_containers(pod)
-    assert (desk.state.of(SLICES), desk.mems(pod), list(desk.host.cdi.glob("*"))) == ({}, "", [])
+    assert (desk.state.of(SLICES), desk.mems(pod), list(desk.host.cdi.glob("*pod-*"))) == ({}, "", [])
     desk.kubelet.delete(pod)
     desk.tick()
     assert not desk.state.waiting
@@ -126,7 +126,7 @@ def test_a_grant_outlives_the_kubelets_record_until_the_processes_end(desk):
     for procs in desk.host.cgroup(pod.uid).glob("*/cgroup.procs"):
         procs.write_text("")
     desk.tick()
-    assert (desk.state.of(SLICES), list(desk.host.cdi.iterdir())) == ({}, [])
+    assert (desk.state.of(SLICES), list(desk.host.cdi.glob("*pod-*"))) == ({}, [])
 
 
 def test_nothing_is_released_while_the_cgroups_cannot_be_seen(desk):
@@ -174,7 +174,7 @@ def test_a_container_does_not_start_unless_its_pin_holds(desk):
     with pytest.raises(NearfitError, match="did not take the pin"):
         desk.kubelet.start_containers(pod)
     desk.tick(5)
-    assert not list(desk.host.cdi.glob("*"))
+    assert not list(desk.host.cdi.glob("*pod-*"))
     assert "did not take the pin" in desk.warnings()
 
 

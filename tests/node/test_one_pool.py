@@ -166,6 +166,7 @@ def test_a_pod_that_is_given_a_sliced_gpu_waits_for_it_and_is_not_overtaken(desk
     assert is_held_back(desk, whole) and desk.kubelet.healthy(WHOLE) == [uuid(0)]
     with pytest.raises(Refused, match="waiting for room"):
         desk.kubelet.start_containers(later)
+    assert json.loads(annotation.encode(desk.state, 0))["whole"] == [[whole.uid, [uuid(0)]]]
 
     desk.kubelet.delete(sliced)
     desk.tick()
@@ -177,7 +178,33 @@ def test_without_cdi_that_pod_is_refused(desk):
     desk.start()
     desk.run("sliced", {MEMORY: 1})
     with pytest.raises(NotStarted, match="a pod with a slice still has processes"):
-        allocate(desk, 0)
+        allocate(desk, 0, 1)
+    assert gpus_of(desk.run("next", {MEMORY: 80})) == [1]
+
+
+def test_a_promise_outlasts_the_record_of_a_holder_from_before_a_reboot(desk, runtime):
+    desk.gpus((80, 0))
+    desk.start()
+    desk.run("old", {WHOLE: 1})
+    desk.tick()
+    desk.reboot()
+    desk.start()
+    allocate(desk, 0)
+    desk.tick(0.01)
+    assert list(desk.state.promised) == [uuid(0)]
+
+
+def test_a_spec_that_cannot_be_removed_does_not_end_the_process_when_a_gpu_is_given_whole(rig):
+    node = rig.start()
+    sliced = rig.run("sliced", {MEMORY: 1})
+    [spec] = rig.host.cdi.glob("*pod-*")
+    rig.kubelet.delete(sliced)
+    stuck = spec.with_name(spec.name.replace(sliced.uid, "0" * 8))
+    stuck.mkdir()
+    whole = rig.run("whole", {WHOLE: 1})
+    eventually(lambda: [found["pod"] for found in node.status()["grants"]] == [whole.name])
+    eventually(lambda: stuck.name in " ".join(node.status()["warnings"]))
+    assert node.probe("/healthz") == "ok\n"
 
 
 def test_a_slice_does_not_restart_on_a_gpu_that_another_plugin_gave_whole(desk):

@@ -217,14 +217,14 @@ def test_while_the_driver_is_away_what_was_known_of_a_gpu_holds(desk):
     desk.source.inventory = DeviceInventory(1, {0: Device(0, uuid(0), "Unified", None)})
     desk.start(unified_gpu_memory="96Gi")
     pod = desk.run("a", {MEMORY: 96})
-    spec = next(desk.host.cdi.iterdir()).read_bytes()
+    spec = next(desk.host.cdi.glob("*pod-*")).read_bytes()
     without_driver(desk)
 
     desk.start()
     desk.kubelet.start_containers(pod)
 
     assert len(desk.kubelet.healthy(HOST)) == 32
-    assert next(desk.host.cdi.iterdir()).read_bytes() == spec
+    assert next(desk.host.cdi.glob("*pod-*")).read_bytes() == spec
 
 
 def test_a_slice_can_be_made_to_wait_for_the_toolkits_spec(desk):

@@ -17,7 +17,9 @@
 {{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
 {{- /* In the pod itself, so that a change rolls out, and rolls back, with it. */}}
 {{- if $knobs }}{{ $_ := set $annotations "knobs.nearfit.io/json" (toJson $knobs) }}{{ end }}
-{{- if eq (toJson (index $config "ignored-xids")) "[]" }}{{ $_ := set $config "ignored-xids" "none" }}{{ end }}
+{{- range list "ignored-xids" "whole-gpus" }}
+  {{- if eq (toJson (index $config .)) "[]" }}{{ $_ := set $config . "none" }}{{ end }}
+{{- end }}
 
 {{- /* A drain does not stop a DaemonSet, and a GPU cannot be reset while NVML is open. */}}
 {{- $required := list (dict "key" "nearfit.io/paused" "operator" "DoesNotExist") }}

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from nearfit.formats.owners import owner_key, parse_owner
-from nearfit.model.allocation import QRM, Allocation, DeviceShare, Owner
+from nearfit.model.allocation import QRM, WHOLE_GPUS, Allocation, DeviceShare, Owner
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Machine, NumaNode, Pool
 from nearfit.model.names import BOOKS
@@ -111,6 +111,9 @@ def encode(state: NodeState, now: float) -> str:
             bound[allocation.pod] = _Bound(dict(allocation.numa), allocation.exclusive_numa)
         elif slices or allocation.numa:
             pods[key] = _Pod(slices, dict(allocation.numa), groups if len(groups) > 1 else [])
+    # A pod that waits for a GPU has it already, in that nobody else can get it.
+    promised = sorted((pod, uuid) for uuid, pod in state.promised.items() if pod and pod in state.held_back)
+    whole += [(owner_key(WHOLE_GPUS, pod), (uuid,)) for pod, uuid in promised]
     found = _Annotation(
         FORMAT,
         int(now),

@@ -95,6 +95,7 @@ class _File(msgspec.Struct, omit_defaults=True):
     boot_id: str = ""
     qrm: checkpoint_qrm.Stored = {}
     imported: str = ""
+    whole_contested: bool = False
 
 
 def encode(state: NodeState) -> bytes:
@@ -118,6 +119,7 @@ def encode(state: NodeState) -> bytes:
         state.boot_id,
         checkpoint_qrm.store(state.of(QRM)),
         state.imported,
+        state.whole_contested,
     )
     blank = msgspec.json.encode(file) + b"\n"
     return blank.replace(_BLANK, hashlib.sha256(blank).hexdigest().encode(), 1)
@@ -186,7 +188,13 @@ def _state(file: _File) -> NodeState:
     allocations = by_source([*_allocations(file), *checkpoint_qrm.restore(file.qrm)])
     waiting = {waiter.pod_uid: waiter.reason for waiter in file.waiting}
     return NodeState(
-        _machine(file), allocations, waiting, frozenset(file.unaccounted), file.boot_id, file.imported
+        _machine(file),
+        allocations,
+        waiting,
+        frozenset(file.unaccounted),
+        file.boot_id,
+        file.imported,
+        whole_contested=file.whole_contested,
     )
 
 

@@ -38,10 +38,10 @@ class NodeState:
     """Why each pod cannot start yet on the whole GPUs that the kubelet gave it. It is not stored."""
     unallocated_use: Mapping[GpuUuid, int] = field(default_factory=dict)
     """The GPU memory that is in use beyond all allocations. It is not stored."""
-    promised: Mapping[GpuUuid, str] = field(default_factory=dict)
-    """The GPUs that the kubelet has given whole to pods with no allocation yet, and to whom. Not stored."""
+    promised: Mapping[GpuUuid, PodUid | None] = field(default_factory=dict)
+    """The GPUs that the kubelet has given whole but that have no allocation yet, and to whom, if known."""
     whole_contested: bool = False
-    """Another plugin serves nvidia.com/gpu, so nearfit gives out no GPU whole. It is not stored."""
+    """Another plugin serves nvidia.com/gpu, so nearfit gives out no GPU whole."""
 
     def of(self, source: Source) -> Allocations:
         return self.allocations.get(source, _NONE)

@@ -113,7 +113,8 @@ def _taken_whole(state: NodeState, gpus: list[Gpu]) -> str:
     held = [gpu.index for gpu in gpus if gpu.uuid in state.held_whole]
     notes = [f"GPU {join_ids(held)} is held as {names.WHOLE_GPU}"] if held else []
     if promised := next((gpu for gpu in gpus if gpu.uuid in state.promised and gpu.index not in held), None):
-        notes.append(f"the kubelet has given GPU {promised.index} whole to {state.promised[promised.uuid]}")
+        to = f"pod {pod}" if (pod := state.promised[promised.uuid]) else "a pod that it is admitting"
+        notes.append(f"the kubelet has given GPU {promised.index} whole to {to}")
     return f" ({'; '.join(notes)})" if notes else ""
 
 

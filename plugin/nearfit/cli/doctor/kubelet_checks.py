@@ -86,12 +86,19 @@ def pid_namespace(node: Node) -> Iterator[Finding]:
         )
 
 
+def _stored_state(node: Node) -> NodeState:
+    try:
+        return read_state(node.settings.state_dir) or NodeState()
+    except NearfitError:
+        return NodeState()  # The directories check reports this error.
+
+
 def conflicting_plugin(node: Node) -> Iterator[Finding]:
     if not node.machine.gpus:
         yield skipped("There is no GPU.")
-    elif conflict := ConflictDetector(node.settings, time.monotonic, None, TaskRunner()).find(
-        node.machine, device_checkpoint_file(node.settings.plugins_dir).read()
-    ):
+    elif conflict := ConflictDetector(
+        node.settings, time.monotonic, None, TaskRunner(), _stored_state(node)
+    ).find(node.machine, device_checkpoint_file(node.settings.plugins_dir).read()):
         yield fault(
             f"Another GPU plugin, {conflict.name}, advertises GPUs of this node, so nearfit withholds them.",
             "Remove that plugin from this node, or run only 'nearfit exporter' beside it.",
@@ -116,11 +123,7 @@ def qrm(node: Node) -> Iterator[Finding]:
     require_writable(settings.qrm_dir, "--qrm-socket-dir")
     check_length(settings.qrm_dir / SOCKET, "--qrm-socket-dir")
     read_knobs(settings.qrm_knobs)
-    try:
-        state = read_state(settings.state_dir) or NodeState()
-    except NearfitError:
-        state = NodeState()  # The directories check reports this error.
-    take_over(dry_run := Transaction(state), settings)
+    take_over(dry_run := Transaction(state := _stored_state(node)), settings)
     new = dry_run.state.of(QRM).keys() - state.of(QRM).keys()
     if katalyst_serves(settings):
         yield fault(

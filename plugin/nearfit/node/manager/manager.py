@@ -55,7 +55,7 @@ class ResourceManager:
         self._store, self._inventory, self._api = store, inventory, api
         self._clock, self._memory_use = clock, memory_use
         self._thread = tasks.pool("manager")
-        self._reboot_grace = settings.reboot_grace
+        self.reboot_grace = settings.reboot_grace
         self._grace_ends: float | None = None
         if store.state.boot_id == self.boot_id:
             inventory.resume(store.state.machine)
@@ -85,7 +85,7 @@ class ResourceManager:
         cgroups = self.cgroups.pods(afresh=afresh)
         # The grace runs from when the kubelet's cgroup is first seen, because no pod can return before that.
         if self._grace_ends is None:
-            self._grace_ends = self._clock() + self._reboot_grace
+            self._grace_ends = self._clock() + self.reboot_grace
         return PodSnapshot(cgroups, self.boot_id, self._clock() < self._grace_ends, self._api)
 
     def sync(self, pods: PodSnapshot) -> NodeState:

@@ -153,8 +153,8 @@ class StateStore:
 
 
 def _stored_part(state: NodeState) -> tuple[object, ...]:
-    waiters = list(state.waiting)
-    return state.allocations, waiters, state.machine, state.unaccounted, state.boot_id, state.imported
+    pods = state.allocations, list(state.waiting), state.unaccounted
+    return *pods, state.machine, state.boot_id, state.imported, state.whole_contested
 
 
 def _without_other_record(state: NodeState) -> tuple[dict[Source, Allocations], str]:

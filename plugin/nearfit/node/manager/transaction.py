@@ -19,7 +19,7 @@ class Transaction:
     def allocate(
         self,
         request: PodRequest,
-        take: Callable[[Collection[GpuUuid]], Mapping[GpuUuid, str]] = lambda uuids: {},
+        take: Callable[[Collection[GpuUuid]], Mapping[GpuUuid, None]] = lambda uuids: {},
     ) -> Allocation | Refusal:
         """Chooses by the fit rule.
 
@@ -62,7 +62,7 @@ class Transaction:
         if reasons != self.state.held_back:
             self.state = replace(self.state, held_back=reasons)
 
-    def set_promised(self, gpus: Mapping[GpuUuid, str]) -> None:
+    def set_promised(self, gpus: Mapping[GpuUuid, PodUid | None]) -> None:
         if gpus != self.state.promised:
             self.state = replace(self.state, promised=gpus)
 

@@ -6,9 +6,7 @@ from nearfit.model import names
 from nearfit.model.machine import Gpu, Pool
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
-from nearfit.node.frontends.deviceplugin.conflicts import Conflict
-
-CONFLICT = "another GPU plugin"
+from nearfit.node.frontends.deviceplugin.conflicts import CONFLICT, Conflict
 
 
 def cordon_reason(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,8 @@ from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.delivery import Delivery
 from nearfit.node.frontends.deviceplugin.conflicts import Conflict, ConflictDetector
-from nearfit.node.frontends.deviceplugin.cordons import CONFLICT, cordon_reason
-from nearfit.node.frontends.deviceplugin.device_lists import device_lists_for, whole_list
+from nearfit.node.frontends.deviceplugin.cordons import cordon_reason
+from nearfit.node.frontends.deviceplugin.device_lists import DeviceList, device_lists_for, whole_list
 from nearfit.node.frontends.deviceplugin.gates import Gates
 from nearfit.node.frontends.deviceplugin.holders import HolderTracker
 from nearfit.node.frontends.deviceplugin.kubelet_pods import KubeletPods
@@ -80,7 +80,9 @@ class DevicePluginFrontend(Frontend):
             settings.log_root,
         )
         self._whole_specs, self._gates = WholeSpecs(settings, self._delivery), Gates(settings)
-        self._conflicts = ConflictDetector(settings, clock, api, tasks)
+        grace = 0 if manager.state.boot_id == manager.boot_id else manager.reboot_grace
+        self._conflicts = ConflictDetector(settings, clock, api, tasks, manager.state, grace)
+        self.server.subscribers.append(self._remember_whole_list)
 
         self._checkpoint: DeviceCheckpoint | None = None
         self._foreign_ids: list[tuple[PodUid, str, str]] = []
@@ -114,7 +116,7 @@ class DevicePluginFrontend(Frontend):
 
     def _sync_with_kubelet(self) -> None:
         # The next reconciliation meets the same error, and reports it.
-        with contextlib.suppress(NearfitError):
+        with contextlib.suppress(NearfitError, OSError):
             self._checkpoint, pods = self._checkpoint_file.read(), self._manager.pods()
             self.publish(self._manager.sync(pods), pods)
 
@@ -175,7 +177,7 @@ class DevicePluginFrontend(Frontend):
         if not self._serves:
             return
         with self._conditions.noting("conflicts"):
-            self._conflict = self._find_conflict()
+            self._conflict = self._conflicts.find(self._manager.hardware, self._checkpoint)
         if self._is_repair_due() or self._manager.hardware is not self._surveyed:
             with self._conditions.noting("whole GPUs"):
                 self._survey()
@@ -246,12 +248,9 @@ class DevicePluginFrontend(Frontend):
     def _is_contested(self) -> bool:
         return bool(self._conflict and self._conflict.takes_whole)
 
-    def _find_conflict(self) -> Conflict | None:
-        ours = self.server.device_lists.get(names.WHOLE_GPU)
-        listed = ours.items.keys() if ours and not ours.contested else set[str]()
-        # At our start, the kubelet still has the list that the last instance sent.
-        earlier = set[str]() if self._listed_from else _listed_before(self._manager.state)
-        return self._conflicts.find(self._manager.hardware, self._checkpoint, listed | earlier)
+    def _remember_whole_list(self, lists: Mapping[str, DeviceList]) -> None:
+        if (ours := lists.get(names.WHOLE_GPU)) and not ours.contested:
+            self._conflicts.own_lists.add(frozenset(id_ for id_, item in ours.items.items() if item.healthy))
 
     def _survey(self) -> None:
         self._surveyed = self._manager.hardware
@@ -274,8 +273,3 @@ class DevicePluginFrontend(Frontend):
                 self._delivery.forget_all_but(pods.cgroups)
                 self._gates.open(state, pods)
                 self._slices.repair(state, pods)
-
-
-def _listed_before(stored: NodeState) -> set[str]:
-    gpus = (gpu for gpu in stored.machine.gpus if gpu.can_be_whole and CONFLICT not in gpu.cordoned)
-    return {*stored.held_whole, *(gpu.uuid for gpu in gpus)}

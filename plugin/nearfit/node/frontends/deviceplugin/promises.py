@@ -20,7 +20,6 @@ _ADVICE_SECONDS = 0.1
 # Any checkpoint that the kubelet begins this long after our reply has the pod, unless the pod has ended.
 _NOTED_SECONDS = 2
 _LONGEST_SECONDS = 60
-_NEWCOMER = "a pod that it is admitting"
 
 
 @dataclass(slots=True)
@@ -60,10 +59,18 @@ class Promises:
             self._promises[uuid] = _Promise(self._clock(), holders_before)
             return uuid not in self.sliced
 
-    def take_for_slices(self, uuids: Collection[GpuUuid]) -> dict[GpuUuid, str]:
+    def has(self, uuid: GpuUuid) -> bool:
+        return uuid in self._promises
+
+    def retract(self, uuids: Collection[GpuUuid]) -> None:
+        with self._lock:
+            for uuid in uuids:
+                self._promises.pop(uuid, None)
+
+    def take_for_slices(self, uuids: Collection[GpuUuid]) -> dict[GpuUuid, None]:
         """Takes all of them, or none. Returns those that were promised first."""
         with self._lock:
-            if not (lost := {uuid: _NEWCOMER for uuid in self._open() if uuid in uuids}):
+            if not (lost := dict.fromkeys(uuid for uuid in self._open() if uuid in uuids)):
                 self.sliced = {*self.sliced, *uuids}
             return lost
 
@@ -84,12 +91,12 @@ class Promises:
                 elif now - promise.made > _NOTED_SECONDS:
                     promise.checked, promise.outdated = True, holders.checkpoint
 
-    def promised(self, state: NodeState, holders: Holders) -> dict[GpuUuid, str]:
+    def promised(self, state: NodeState, holders: Holders) -> dict[GpuUuid, PodUid | None]:
         """The value for `NodeState.promised`."""
         with self._lock:
-            found = dict.fromkeys(self._open(), _NEWCOMER)
+            found: dict[GpuUuid, PodUid | None] = dict.fromkeys(self._open())
         for id_, pod in holders.whole(holders.admitted.union(state.held_back)).items():
-            found[GpuUuid(id_)] = f"pod {pod}"
+            found[GpuUuid(id_)] = pod
         gpus = state.machine.gpu
         return {uuid: to for uuid, to in found.items() if uuid in gpus and gpus[uuid].pool is Pool.AUTO}
 

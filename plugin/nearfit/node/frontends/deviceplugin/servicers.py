@@ -78,7 +78,7 @@ class Servicer(Metered):
         while True:
             changed, items = self._changed, self._listed
             # Each list that we send makes the kubelet rewrite its checkpoint, so none is sent twice.
-            if (shown := departures.show(items, waited)) != last:
+            if (shown := departures.show(items, waited)) != last and not self.device_list.contested:
                 yield listing(last := shown)
             self.sent, began = items, time.monotonic()
             with contextlib.suppress(TimeoutError):

@@ -71,12 +71,19 @@ class WholeServicer(Servicer):
             if not self._is_usable(uuid, snapshot):
                 raise OutOfUse(f"{uuid} is out of use, and 'nearfit status' says why. Create the pod again.")
         occupied: dict[str, str] = {}
-        for uuid in (uuid for uuid in in_order if snapshot.state.machine.gpu[uuid].pool is Pool.AUTO):
+        pooled = [uuid for uuid in in_order if snapshot.state.machine.gpu[uuid].pool is Pool.AUTO]
+        unpromised = [uuid for uuid in pooled if not self._promises.has(uuid)]
+        for uuid in pooled:
             self._on_promise()
-            if not self._promises.promise(uuid, snapshot.holders.get(uuid, ())):
+            if not self._promises.promise(uuid, snapshot.known_holders(uuid)):
                 occupied[uuid] = "a pod with a slice"
         occupied |= {uuid: f"pod {pod}" for uuid, pod in (await _occupied(snapshot, in_order)).items()}
-        for name in self._admission.cdi_names(snapshot, in_order, occupied):
+        try:
+            cdi_names = self._admission.cdi_names(snapshot, in_order, occupied)
+        except OutOfUse:
+            self._promises.retract(unpromised)
+            raise
+        for name in cdi_names:
             reply.cdi_devices.add(name=name)
         reply.envs[VISIBLE_DEVICES] = reply.envs[GPU_UUIDS] = ",".join(in_order)
 
