@@ -10,7 +10,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from hack.bench.common import at_most, eight_gpus
+from hack.bench.common import at_most, eight_gpus, for_the_record
 from nearfit.kube.client import ApiServer
 from tests.support.cluster import Cluster, container, pod
 from tests.support.node import HOST, MEMORY, PERCENT
@@ -38,7 +38,7 @@ def start_one(server, name, limits):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=50)
     rounds, chance = parser.parse_args().rounds, random.Random(1)
     library = Path(os.environ.get("LAB_TOOLS", Path.home() / ".cache/nearfit-lab")) / "nvml"
     times = {kind: [] for kind in KINDS}
@@ -54,11 +54,14 @@ def main():
                     # The kubelet's loops tick in step with the last pod's end, unless this pause varies.
                     time.sleep(chance.uniform(0, 0.3))
                     times[kind].append(start_one(server, f"{kind}-{number}", limits))
+            calls = cluster.node.series("kubelet_call_duration_seconds_sum", "resource", "method")
         finally:
             cluster.node.kill()
     print("From a pod's creation to its first instruction")
     plain, sliced = map(statistics.median, times.values())
-    sys.exit(0 if at_most("a pinned slice / a plain pod", sliced, plain, 1.05) else 1)
+    met = at_most("a pinned slice / a plain pod", sliced, plain, 1.05)
+    for_the_record("the mean time in nearfit's calls / a plain pod", sum(calls.values()) / rounds, plain)
+    sys.exit(0 if met else 1)
 
 
 if __name__ == "__main__":
