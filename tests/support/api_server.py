@@ -48,9 +48,10 @@ class ApiServer(ThreadingHTTPServer):
 
     def fail(self, status):
         """Every request from now on, until it is given None."""
-        self.statuses = {"*": status} if status else {}
-        for watch in set().union(*self.watches.values()) if status else ():
-            watch.put(None)
+        with self.lock:
+            self.statuses = {"*": status} if status else {}
+            for watch in set().union(*self.watches.values()) if status else ():
+                watch.put(None)
 
     def put(self, kind, name, value):
         """None deletes."""
@@ -151,6 +152,8 @@ class _Handler(BaseHTTPRequestHandler):
                 metadata = {"resourceVersion": str(server.version), "continue": str(end) * (end < len(items))}
                 self.wfile.write(json.dumps({"metadata": metadata, "items": items[start:end]}).encode())
                 return
+            if "*" in server.statuses:
+                return  # The failure began after this watch was accepted, and ends it like the others.
             for item in items if query["resourceVersion"] != str(server.version) else ():
                 watch.put({"type": "ADDED", "object": item})
             server.watches[self.word].add(watch)
