@@ -97,12 +97,12 @@ def test_an_upgrade_hands_the_node_over_with_one_writer(lab, tmp_path):
 
 def test_it_registers_again_when_its_sockets_are_deleted(lab):
     sockets = list(Path("/var/lib/kubelet/device-plugins").glob("nearfit-*.sock"))
-    assert len(sockets) == 4
+    assert len(sockets) == 5
 
     for socket in sockets:
         socket.unlink()
 
-    eventually(lambda: lab.node.log.read_text().count("registered") >= 8 and lab.node.is_ready())
+    eventually(lambda: lab.node.log.read_text().count("registered") >= 10 and lab.node.is_ready())
     lab.run(pod("after", container({MEMORY: 20, HOST: 1})))
     settled = lab.node.log.read_text().count("registered")
     lab.node.reconciles(2)

@@ -86,7 +86,8 @@ def test_thirty_pods_at_once_keep_their_gpus_through_crashes_and_free_them(lab):
     assert (status["pins"], status["waiting"], checkpoint["pods"]) == ([], [], {})
     assert {row["assigned_bytes"] for row in status["gpus"] + status["numa"]} == {0}
     assert not lab.node.series("container_gpu_memory_limit_bytes", "pod")
-    eventually(lambda: not os.listdir("/var/run/cdi"))
+    # Only the spec for whole GPUs stays, because any idle GPU can be given whole.
+    eventually(lambda: os.listdir("/var/run/cdi") == ["k8s.device-plugin.nvidia.com-gpu.json"])
 
 
 def test_a_pod_waits_with_numbers_and_starts_when_there_is_room(lab):
