@@ -155,7 +155,8 @@ def test_it_is_installed_scraped_upgraded_under_a_pod_and_removed(lab, tmp_path)
     kubectl("label", "node/lab", "nearfit.io/paused-")
     assert_the_hold_on_gpu_1_lasts_until_it_is_cleared("nearfit")
     lab.delete("after", "two-gpus")
-    eventually(lambda: len(list(Path("/run/cdi").iterdir())) == 1, 40)
+    specs = {"k8s.device-plugin.nvidia.com-gpu.json", f"nearfit-pod-{lab.uid('slice')}.json"}
+    eventually(lambda: set(os.listdir("/run/cdi")) == specs, 40)
 
     helm("uninstall", "nearfit", *OURS, "--wait", "--timeout=100s")
 
