@@ -62,6 +62,10 @@ def asks_for_slice(resources: Container[str]) -> bool:
     return names.GPU_MEMORY in resources or names.GPU_PERCENT in resources
 
 
+def asks_for_percent_alone(resources: Container[str]) -> bool:
+    return names.GPU_PERCENT in resources and names.GPU_MEMORY not in resources
+
+
 def _amounts(limits: Mapping[str, int]) -> tuple[int, int, int, int]:
     memory, percent, count, host = (_amount(name, limits.get(name, 0)) for name in names.COUNTED_RESOURCES)
     if not memory and not percent:

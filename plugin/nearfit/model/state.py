@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
-from nearfit.model.allocation import IDLE, QRM, SLICES, Allocation, ContainerGpu, Load, Source
+from nearfit.model.allocation import IDLE, QRM, SLICES, WHOLE_GPUS, Allocation, ContainerGpu, Load, Source
 from nearfit.model.machine import Gpu, Machine, Pool
 from nearfit.model.units import WHOLE_PERCENT, GpuUuid, NumaId, PodUid, in_gib
 
@@ -96,6 +96,10 @@ class NodeState:
     @cached_property
     def held_whole(self) -> frozenset[GpuUuid]:
         return frozenset(uuid for allocation in self.all_allocations() for uuid in allocation.whole_gpus)
+
+    def whole_holders(self, uuid: GpuUuid) -> set[PodUid]:
+        """The pods that have this GPU as `nvidia.com/gpu`."""
+        return {pod for pod, found in self.of(WHOLE_GPUS).items() if uuid in found.whole_gpus}
 
     def pool(self, gpu: Gpu) -> Pool:
         """The pool that reports show, which is never `auto`."""

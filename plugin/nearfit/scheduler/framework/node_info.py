@@ -139,11 +139,11 @@ class NodeInfo:
         """Whether the kubelet would admit a reserved pod, which this node already counts."""
         if pod.needs_node_state and pod.uid not in self.state.of(SLICES):
             return False
-        if not any(map(pod.total, GPU_RESOURCES)):
+        if not (needs := needed_ids(pod)):
             return True
         free = self.minus([pod.uid]).free_ids()
         has_gpus = self.has_placed(pod) or not self.node.has_one_pool
-        return has_gpus and all(free[name] >= need for name in GPU_RESOURCES if (need := pod.total(name)))
+        return has_gpus and all(free[name] >= need for name, need in needs.items())
 
     @property
     def other_resources_free(self) -> dict[str, int]:
@@ -254,6 +254,11 @@ class NodeInfo:
         return NodeInfo(
             self.node, state, {uid: pod for uid, pod in self.pods.items() if uid not in uids}, free
         )
+
+
+def needed_ids(pod: Pod) -> dict[str, int]:
+    """How many IDs of each GPU resource the kubelet must have for the pod."""
+    return {name: need for name in GPU_RESOURCES if (need := pod.total(name))} if pod.limits else {}
 
 
 def _with_whole(state: NodeState, uid: PodUid, gpus: tuple[GpuUuid, ...]) -> NodeState:

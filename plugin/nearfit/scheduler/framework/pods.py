@@ -8,7 +8,13 @@ from nearfit.model import names
 from nearfit.model.allocation import Allocation
 from nearfit.model.concurrency import ConcurrencyGroups
 from nearfit.model.plan import read_plan, write_plan
-from nearfit.model.request import ContainerRequest, GpuPolicy, PlacementOptions, PodRequest
+from nearfit.model.request import (
+    ContainerRequest,
+    GpuPolicy,
+    PlacementOptions,
+    PodRequest,
+    asks_for_percent_alone,
+)
 from nearfit.model.units import PodUid
 from nearfit.scheduler.framework.affinity import Affinity, Expression
 
@@ -78,9 +84,7 @@ class Pod:
 
     @property
     def has_percent_alone(self) -> bool:
-        return any(
-            names.GPU_PERCENT in some and names.GPU_MEMORY not in some for some in self.limits.values()
-        )
+        return any(map(asks_for_percent_alone, self.limits.values()))
 
     @property
     def shape(self) -> Hashable:

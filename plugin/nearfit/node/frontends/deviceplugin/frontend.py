@@ -17,6 +17,7 @@ from nearfit.model import names
 from nearfit.model.allocation import SLICES, WHOLE_GPUS
 from nearfit.model.errors import NearfitError
 from nearfit.model.machine import Gpu, Machine
+from nearfit.model.request import asks_for_percent_alone
 from nearfit.model.state import NodeState
 from nearfit.model.units import PodUid
 from nearfit.node.delivery import Delivery
@@ -236,7 +237,7 @@ class DevicePluginFrontend(Frontend):
             self.server.publish({**lists, names.WHOLE_GPU: whole})
             self._listed_from = (None,)
         starting = (pods.devices(pod)[container].ids for pod, container in pods.starting)
-        if any(names.GPU_PERCENT in ids and names.GPU_MEMORY not in ids for ids in starting):
+        if any(map(asks_for_percent_alone, starting)):
             self._manager.submit(self._publish_lists)
 
     def _with_devices(self, pods: PodSnapshot) -> KubeletPods:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass
 
 from nearfit.kubelet.device_checkpoint import DeviceCheckpoint
-from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.model.machine import Pool
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
@@ -80,11 +79,10 @@ class Promises:
         with self._lock:
             self.sliced = state.sliced.keys()
             for uuid, promise in list(self._promises.items()):
-                recorded = {pod for pod, found in state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus}
                 is_noted = promise.checked and holders.checkpoint is not promise.outdated
                 if (
                     is_noted
-                    or recorded.difference(promise.holders_before)
+                    or state.whole_holders(uuid).difference(promise.holders_before)
                     or now - promise.made > _LONGEST_SECONDS
                 ):
                     del self._promises[uuid]

@@ -54,8 +54,7 @@ class WholeGpuSnapshot:
 
     def known_holders(self, uuid: GpuUuid) -> set[PodUid]:
         """These include a pod that has an allocation but no cgroup, as after a reboot."""
-        recorded = (pod for pod, found in self.state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus)
-        return {*self.holders.get(uuid, ()), *recorded}
+        return self.state.whole_holders(uuid).union(self.holders.get(uuid, ()))
 
     def occupied(self, uuids: Collection[str]) -> dict[str, PodUid]:
         """The GPUs whose last holder still has processes. It reads cgroups, so keep it off the loop."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from nearfit.config.device_plugin import DeliverySettings
 from nearfit.host import cdi, toolkit
 from nearfit.host.container_runtime import Runtime
-from nearfit.model.allocation import WHOLE_GPUS
 from nearfit.model.machine import Gpu, Machine
 from nearfit.model.state import NodeState
 from nearfit.model.units import GpuUuid, PodUid
@@ -101,7 +100,7 @@ class WholeSpecs:
     def _held_with_nvidias_class(self, state: NodeState) -> Iterator[GpuUuid]:
         """Their names carry no device, so each exists only while all its holders have the runtime class."""
         for uuid in self._for_class:
-            holders = [pod for pod, found in state.of(WHOLE_GPUS).items() if uuid in found.whole_gpus]
+            holders = state.whole_holders(uuid)
             if holders and all(map(self._delivery.has_nvidias_class, holders)):
                 yield uuid
 

@@ -1,7 +1,7 @@
 """The kubelet fails a pod for good if it has too few free device IDs for it. This also counts whole GPUs."""
 
 from nearfit.model import names
-from nearfit.scheduler.framework.node_info import GPU_RESOURCES, NodeInfo
+from nearfit.scheduler.framework.node_info import NodeInfo, needed_ids
 from nearfit.scheduler.framework.node_table import Mask, Numbers
 from nearfit.scheduler.framework.plugin import CycleContext, Filter
 from nearfit.scheduler.framework.pods import Pod
@@ -12,7 +12,7 @@ class DeviceIds(Filter):
     is_cheap_to_explain = False
 
     def pre_filter(self, context: CycleContext) -> Status:
-        context.state[self.name] = needs = _needs(context.pod)
+        context.state[self.name] = needs = needed_ids(context.pod)
         return SUCCESS if needs else SKIP
 
     def filter(self, context: CycleContext) -> Mask:
@@ -39,12 +39,8 @@ class DeviceIds(Filter):
         return table.free_ids(next(iter(context.state[self.name])))
 
 
-def _needs(pod: Pod) -> dict[str, int]:
-    return {name: need for name in GPU_RESOURCES if (need := pod.total(name))} if pod.limits else {}
-
-
 def lacking_ids(pod: Pod, info: NodeInfo) -> str:
-    needs = _needs(pod)
+    needs = needed_ids(pod)
     free = info.free_ids() if needs else {}
     for name, need in needs.items():
         if free[name] >= need:
